@@ -1,0 +1,1 @@
+"""The vocabulary: dtypes, devices, signatures, errors and the adapter protocol."""
