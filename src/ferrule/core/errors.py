@@ -70,6 +70,9 @@ class DeviceError(Error):
 class SignatureError(Error):
     """A signature is malformed, or a call does not fit it."""
 
+    #: Where the fault is in a malformed signature's line, counted from 1.
+    column: int | None = None
+
 
 class CheckpointError(Error):
     """A checkpoint cannot be read or written."""

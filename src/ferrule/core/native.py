@@ -1,0 +1,85 @@
+"""Loads the extension, after the TVM FFI runtime that it and every kernel library need."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import importlib.util
+import os
+from typing import Any, Final
+
+from ferrule.core.dtypes import DTYPES, byte_carried, column, dtype, lanes
+from ferrule.core.errors import Code, Error
+
+#: The code for each kind of error that a TVM FFI function or a Python callable may raise.
+CODE_OF_KIND: Final = {
+    **{f"ferrule.{code.name}": code for code in Code if code is not Code.OK},
+    **dict.fromkeys(("ValueError", "TypeError"), Code.INVALID_ARGUMENT),
+    **dict.fromkeys(("IndexError", "OverflowError"), Code.OUT_OF_RANGE),
+    "KeyError": Code.NOT_FOUND,
+    "MemoryError": Code.RESOURCE_EXHAUSTED,
+    "NotImplementedError": Code.UNIMPLEMENTED,
+    "KeyboardInterrupt": Code.CANCELLED,
+}
+
+
+def _package_folder(name: str) -> str:
+    """Finds a package without importing it: `import tvm_ffi` would import torch."""
+    spec = importlib.util.find_spec(name)
+    if spec is None or not spec.submodule_search_locations:
+        raise Error(f"Ferrule needs the package {name}, which is missing", code=Code.UNAVAILABLE)
+    return next(iter(spec.submodule_search_locations))
+
+
+TVM_FFI_FOLDER: Final = _package_folder("tvm_ffi")
+# Global, so that libraries which link to it by name, or not at all, share this one copy.
+ctypes.CDLL(f"{TVM_FFI_FOLDER}/lib/libtvm_ffi.so", mode=ctypes.RTLD_GLOBAL)
+extension: Final[Any] = importlib.import_module("ferrule._native")
+
+
+def _describe_exception(error: BaseException) -> tuple[str, str]:
+    """The kind and message under which a Python exception crosses native code."""
+    if isinstance(error, Error):
+        return f"ferrule.{error.code.name}", str(error)
+    kinds = (cls.__name__ for cls in type(error).__mro__)
+    kind = next((k for k in kinds if k in CODE_OF_KIND), "RuntimeError")
+    return kind, f"{type(error).__name__}: {error}"
+
+
+extension.configure(
+    [
+        (d, int(column(d, "dlpack")), d.bits, lanes(d), byte_carried(d), int(column(d, "xla") or 0))
+        for d in DTYPES
+    ],
+    list(CODE_OF_KIND.items()),
+    dtype,
+    _describe_exception,
+)
+
+
+class NativeFunction:
+    """A function that the checked call enters through TVM FFI's C ABI."""
+
+    def __init__(self, capsule: object, description: str) -> None:
+        self.capsule = capsule
+        self._description = description
+
+    def __repr__(self) -> str:
+        return self._description
+
+
+def package_library(name: str) -> str:
+    """The path of a shared library that was installed beside the extension."""
+    return f"{extension.__file__.rpartition(os.sep)[0]}{os.sep}{name}"
+
+
+def library_function(path: str | os.PathLike[str], name: str) -> NativeFunction:
+    """The TVM FFI function `name` of a shared library, which stays loaded for good."""
+    try:
+        symbol = ctypes.CDLL(os.fspath(path))[f"__tvm_ffi_{name}"]
+    except OSError as error:
+        raise Error(f"cannot load {path}: {error}", code=Code.FAILED_PRECONDITION) from None
+    except AttributeError:
+        raise Error(f"{path} exports no function {name}", code=Code.NOT_FOUND) from None
+    address = ctypes.cast(symbol, ctypes.c_void_p).value
+    return NativeFunction(extension.function_from_symbol(address), f"{name} in {path}")
