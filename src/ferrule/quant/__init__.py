@@ -1,0 +1,1 @@
+"""Recipes as data, scale layouts and `Quantized`. Its kernels are ordinary Ferrule kernels."""
