@@ -39,3 +39,5 @@ if(FERRULE_SANITIZE)
 endif()
 set(CMAKE_SKIP_RPATH ON)
 
+add_subdirectory(native/cuda)
+add_subdirectory(native/sources)

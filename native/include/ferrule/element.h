@@ -102,7 +102,10 @@ constexpr bool is(DLDataType dtype) {
 
 inline std::string dtype_name(DLDataType dtype) {
   TVMFFIAny text{};
-  if (TVMFFIDataTypeToString(&dtype, &text) != 0) return "an unknown type";
+  if (dtype.code > kDLFloat4_e2m1fn || TVMFFIDataTypeToString(&dtype, &text) != 0) {
+    return detail::concat("dtype(code=", dtype.code, ", bits=", dtype.bits, ", lanes=", dtype.lanes,
+                          ")");
+  }
   if (text.type_index == kTVMFFISmallStr) return {text.v_bytes, text.small_str_len};
   const TVMFFIByteArray* bytes = TVMFFIBytesGetByteArrayPtr(text.v_obj);
   std::string name(bytes->data, bytes->size);
