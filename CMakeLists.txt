@@ -41,3 +41,4 @@ set(CMAKE_SKIP_RPATH ON)
 
 add_subdirectory(native/cuda)
 add_subdirectory(native/sources)
+add_subdirectory(native/call)

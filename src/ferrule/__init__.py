@@ -1,5 +1,10 @@
 """Ferrule: one kernel, every framework, down to four bits."""
 
+import importlib as _importlib
+import typing as _typing
+
+from ferrule.core.devices import Backend, Device, backend
+from ferrule.core.dtypes import DType, dtype
 from ferrule.core.errors import (
     CheckpointError,
     Code,
@@ -9,13 +14,45 @@ from ferrule.core.errors import (
     ShapeError,
     SignatureError,
 )
+from ferrule.kernels.kernel import Kernel
+from ferrule.kernels.registry import kernel, kernel_name, lookup, op_names
+
+if _typing.TYPE_CHECKING:
+    pass
+
+__version__ = "0.1.0"
 
 __all__ = [
+    "Backend",
     "CheckpointError",
     "Code",
+    "DType",
     "DTypeError",
+    "Device",
     "DeviceError",
     "Error",
+    "Kernel",
     "ShapeError",
     "SignatureError",
+    "backend",
+    "dtype",
+    "kernel",
+    "kernel_name",
+    "lookup",
+    "op_names",
 ]
+
+#: Public names that are imported on first use, and their modules. A submodule names itself.
+_LAZY: dict[str, str] = {}
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'ferrule' has no attribute {name!r}")
+    module = _importlib.import_module(_LAZY[name])
+    value = globals()[name] = module if _LAZY[name] == f"ferrule.{name}" else getattr(module, name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, "__version__"})

@@ -144,7 +144,9 @@ class _Binder:
             first = self.groups.setdefault(parameter.group, axes)
             origin = self.fixed_by.setdefault(parameter.group, parameter.name)
             if len(first) != len(axes) or any(map(_differ, first, axes)):
-                self.wrong_shape(parameter, shape, f"{parameter.group} = {first}, fixed by {origin}")
+                self.wrong_shape(
+                    parameter, shape, f"{parameter.group} = {first}, fixed by {origin}"
+                )
         for dim, size in self.axes(parameter, shape):
             if isinstance(dim, str) and self.sizes.get(dim) is None:
                 self.sizes[dim], self.fixed_by[dim] = size, parameter.name
@@ -157,7 +159,9 @@ class _Binder:
             expected = self.evaluate(parameter, dim)
             if _differ(expected, size):
                 reason = f"{dim} = {expected}; {self.origins(dim)}"
-                self.wrong_shape(parameter, shape, reason if names_in(dim) else f"{size} is not {expected}")
+                self.wrong_shape(
+                    parameter, shape, reason if names_in(dim) else f"{size} is not {expected}"
+                )
 
     def check_storable(self, parameter: Array, shape: tuple[Any, ...]) -> None:
         element = self.element(parameter)
@@ -195,7 +199,11 @@ class _Binder:
             self.fail(parameter, f"has the size {dim}, but {problem}: {self.origins(dim)}")
 
         if dim.operator in "+-*":
-            value = left * right if dim.operator == "*" else left + (right if dim.operator == "+" else -right)
+            value = (
+                left * right
+                if dim.operator == "*"
+                else left + (right if dim.operator == "+" else -right)
+            )
         elif isinstance(right, int) and right <= 0:
             fail(f"the divisor {right} is not positive")
         elif dim.operator == "/" and _differ(left % right, 0):

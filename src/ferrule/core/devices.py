@@ -9,9 +9,9 @@ from ferrule.core.errors import DeviceError
 
 #: DLPack's device types. torch's "xpu" is "oneapi" here; "xpu" is Paddle's, other hardware.
 DLPACK_TYPES: Final = {
-    **{"cpu": 1, "cuda": 2, "cuda_host": 3, "opencl": 4, "vulkan": 7, "metal": 8, "vpi": 9},
-    **{"rocm": 10, "rocm_host": 11, "ext_dev": 12, "cuda_managed": 13, "oneapi": 14},
-    **{"webgpu": 15, "hexagon": 16, "maia": 17, "trn": 18},
+    "cpu": 1, "cuda": 2, "cuda_host": 3, "opencl": 4, "vulkan": 7, "metal": 8, "vpi": 9,
+    "rocm": 10, "rocm_host": 11, "ext_dev": 12, "cuda_managed": 13, "oneapi": 14,
+    "webgpu": 15, "hexagon": 16, "maia": 17, "trn": 18,
 }
 
 

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import importlib
 import importlib.util
 import os
+from collections.abc import Callable, Iterable
 from typing import Any, Final
 
-from ferrule.core.dtypes import DTYPES, byte_carried, column, dtype, lanes
+from ferrule.core.dtypes import DTYPES, DType, byte_carried, dtype, lanes
 from ferrule.core.errors import Code, Error
+from ferrule.core.raw import RawArray
 
 #: The code for each kind of error that a TVM FFI function or a Python callable may raise.
 CODE_OF_KIND: Final = {
@@ -48,13 +51,14 @@ def _describe_exception(error: BaseException) -> tuple[str, str]:
 
 extension.configure(
     [
-        (d, int(column(d, "dlpack")), d.bits, lanes(d), byte_carried(d), int(column(d, "xla") or 0))
+        (d, d.name, *d.to("dlpack")[:2], lanes(d), byte_carried(d), d.to("xla", default=0))
         for d in DTYPES
     ],
     list(CODE_OF_KIND.items()),
     dtype,
     _describe_exception,
 )
+atexit.register(extension.close)
 
 
 class NativeFunction:
@@ -73,13 +77,39 @@ def package_library(name: str) -> str:
     return f"{extension.__file__.rpartition(os.sep)[0]}{os.sep}{name}"
 
 
-def library_function(path: str | os.PathLike[str], name: str) -> NativeFunction:
-    """The TVM FFI function `name` of a shared library, which stays loaded for good."""
+def load_library(path: str | os.PathLike[str]) -> ctypes.CDLL:
+    """Loads a shared library for good."""
     try:
-        symbol = ctypes.CDLL(os.fspath(path))[f"__tvm_ffi_{name}"]
+        return ctypes.CDLL(os.fspath(path))
     except OSError as error:
         raise Error(f"cannot load {path}: {error}", code=Code.FAILED_PRECONDITION) from None
+
+
+def library_function(path: str | os.PathLike[str], name: str) -> NativeFunction:
+    """The TVM FFI function `name` of a shared library."""
+    try:
+        symbol = load_library(path)[f"__tvm_ffi_{name}"]
     except AttributeError:
         raise Error(f"{path} exports no function {name}", code=Code.NOT_FOUND) from None
     address = ctypes.cast(symbol, ctypes.c_void_p).value
     return NativeFunction(extension.function_from_symbol(address), f"{name} in {path}")
+
+
+def function_from_handle(handle: int, description: str = "a TVM FFI function") -> NativeFunction:
+    """Takes a reference of its own to a TVM FFI function object."""
+    return NativeFunction(extension.function_from_handle(handle), description)
+
+
+def make_host(
+    array_type: type,
+    *,
+    holds: Iterable[DType],
+    copy: Callable[[Any], Any],
+    allocate: Callable[[tuple[int, ...], DType, int, int], Any] | None = None,
+    adopts_memory: bool = False,
+) -> object:
+    """Describes a framework to the eager call; native/call/host.h explains the fields."""
+    exchange = array_type.__dlpack_c_exchange_api__ if allocate else None  # type: ignore[attr-defined]
+    mask = sum(1 << element.value for element in holds)
+    raw = array_type is RawArray
+    return extension.make_host(array_type, exchange, raw, mask, copy, allocate, adopts_memory)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final
 
 import numpy as np
 
 from ferrule.core.adapters import Adapter, ArraySpec, adapter_for, adapter_of_class
 from ferrule.core.binding import Binding, bind
-from ferrule.core.dtypes import dtype
+from ferrule.core.devices import Device
+from ferrule.core.dtypes import DType, dtype
 from ferrule.core.errors import Code, DeviceError, DTypeError, Error, ShapeError, SignatureError
 from ferrule.core.signature import Array, Scalar, Signature
 
@@ -23,10 +24,18 @@ OPERATIONS: Final[dict[str, Operation]] = {}
 class Operation:
     """Everything about a kernel that is the same in every framework."""
 
-    def __init__(self, name: str, signature: Signature, plan: Any) -> None:
+    def __init__(
+        self,
+        name: str,
+        signature: Signature,
+        plan: Any,
+        resolve: Callable[[Device, Mapping[str, DType]], object],
+    ) -> None:
         self.name = name
         self.signature = signature
         self.plan = plan
+        #: Readies the implementation for a device and types, or raises; for use while tracing.
+        self.resolve = resolve
         self.vjp: Vjp | None = None
         self.label = signature.short_name
         #: Where the arrays, and the `mut` ones, stand among the arguments.
@@ -129,7 +138,9 @@ class Operation:
         return gradients
 
     def no_gradient(self) -> Error:
-        reason = "it has mut arguments" if self.mut_positions else "give it one with kernel.vjp(...)"
+        reason = (
+            "it has mut arguments" if self.mut_positions else "give it one with kernel.vjp(...)"
+        )
         return Error(f"{self.label}: the kernel has no vjp; {reason}", code=Code.UNIMPLEMENTED)
 
     def _misfit(self, problem: str) -> None:

@@ -49,7 +49,9 @@ class Parser:
         if not isinstance(text, str):
             raise SignatureError(f"a signature is a str, but got {type(text).__name__}")
         if len(text) > MAX_LENGTH:
-            raise SignatureError(f"the signature has {len(text)} characters; the limit is {MAX_LENGTH}")
+            raise SignatureError(
+                f"the signature has {len(text)} characters; the limit is {MAX_LENGTH}"
+            )
         self._text = text
         matches = (m for m in _TOKEN.finditer(text) if m.lastgroup != "space")
         self._tokens = [_Token(str(m.lastgroup), m[0], m.start()) for m in matches]
@@ -89,7 +91,9 @@ class Parser:
 
     def _unexpected(self, wanted: str) -> NoReturn:
         token = self._peek()
-        self._fail(token, f"expected {wanted}, but got {repr(token.text) if token.text else 'the end'}")
+        self._fail(
+            token, f"expected {wanted}, but got {repr(token.text) if token.text else 'the end'}"
+        )
 
     def _peek(self, ahead: int = 0) -> _Token:
         return self._tokens[min(self._next + ahead, len(self._tokens) - 1)]
@@ -230,7 +234,9 @@ class Parser:
         self._list("[", "]", axis)
         group, group_at = groups[0] if groups else (None, 0)
         flags = dict.fromkeys(marks, True)
-        array = Array(name, element, tuple(dims), group, group_at, optional=self._accept("?"), **flags)
+        array = Array(
+            name, element, tuple(dims), group, group_at, optional=self._accept("?"), **flags
+        )
         return array, self._mentions[first_mention:]
 
     def _sum(self) -> Dim:
@@ -255,7 +261,9 @@ class Parser:
         if token.text.isdigit():
             return self._integer()
         if token.text != "(" and (token.kind != "name" or self._peek(1).text != "("):
-            return self._mention(self._name("a dim: a whole number, a name or an expression"), "dim")
+            return self._mention(
+                self._name("a dim: a whole number, a name or an expression"), "dim"
+            )
         self._nesting += 1
         if self._nesting > MAX_NESTING:
             self._fail(token, f"the expression nests deeper than {MAX_NESTING}")

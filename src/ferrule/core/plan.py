@@ -23,7 +23,7 @@ def make_plan(
     name: str,
     signature: Signature,
     resolve: Callable[[int, int, tuple[DType | None, ...]], tuple[object, list[int]]],
-    make_error: Callable[[str, str, str], BaseException],
+    make_error: Callable[[bytes, bytes, bytes], BaseException],
 ) -> Any:
     """The native checked call.
 

@@ -1,0 +1,37 @@
+// Reads and makes the arrays of a framework that runs eagerly.
+#pragma once
+
+#include "plan.h"
+
+namespace ferrule::call {
+
+// How to reach one framework. Adapters make theirs with `make_host`.
+struct Host {
+  PyTypeObject* array_type;
+  const DLPackExchangeAPI* exchange;  // Null for NumPy arrays, and RawArrays around them.
+  bool raw;
+  uint64_t held_types;  // A bit per row; outputs of other types are carried by uint8.
+  PyObject* copy;       // array -> a contiguous, aligned one in native byte order
+  PyObject* allocate;   // (stored shape, DType, device type, device index) -> array
+  bool adopts_memory;   // Whether host outputs are ours, handed over through DLPack.
+};
+
+// What `Value` does not say about an array.
+struct Storage {
+  bool read_only;
+  bool addressable;  // Aligned items in native byte order, a whole number of items apart.
+  bool unpacked;     // A type that kernels take packed, with a byte per element.
+};
+
+inline constexpr char kHostCapsule[] = "ferrule.host";
+
+// make_host(array_type, exchange_capsule, raw, held_types, copy, allocate, adopts_memory)
+PyObject* make_host(PyObject* module, PyObject* args);
+
+// False, with no exception set, if `array` is not one that `host` can read.
+[[nodiscard]] bool read_array(const Host& host, PyObject* array, Value& value, Storage& storage);
+
+// A new array with `value`'s dtype, shape and device; fills in the rest of `value`.
+PyObject* allocate_array(const Host& host, Value& value);
+
+}  // namespace ferrule::call

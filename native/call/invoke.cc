@@ -1,0 +1,252 @@
+#include "invoke.h"
+
+#include <tvm/ffi/extra/c_env_api.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "numpy_arrays.h"
+#include "python.h"
+
+namespace ferrule::call {
+namespace {
+
+constexpr int kMaxArguments = 2 * kMaxNames;
+
+// A TVM FFI Tensor object, which functions written for views and for owned tensors both accept.
+struct TensorObject {
+  TVMFFIObject header;
+  DLTensor tensor;
+  int64_t shape[kMaxRank];
+  int64_t strides[kMaxRank];
+  PyObject* owner;  // Set only if the function kept a reference past the call.
+};
+
+// The low half counts strong references; the high half counts weak ones, plus one for the strong.
+constexpr uint64_t kSoleReference = (uint64_t{1} << 32) | 1;
+
+void delete_tensor(void* self, int flags) {
+  auto* object = static_cast<TensorObject*>(self);
+  if ((flags & kTVMFFIObjectDeleterFlagBitMaskStrong) && object->owner != nullptr) {
+    if (const Gil gil; gil) Py_DECREF(object->owner);
+  }
+  if (flags & kTVMFFIObjectDeleterFlagBitMaskWeak) delete object;
+}
+
+class Tensors {
+ public:
+  Tensors() = default;
+  Tensors(const Tensors&) = delete;
+  Tensors& operator=(const Tensors&) = delete;
+
+  TVMFFIAny add(const Value& value) {
+    auto* object = objects_[count_] = new TensorObject;
+    owners_[count_++] = value.owner;
+    object->header = {kSoleReference, kTVMFFITensor, 0, {delete_tensor}};
+    object->tensor = {value.data,
+                      value.device,
+                      value.shape.rank,
+                      dtype_row(value.dtype).dlpack,
+                      object->shape,
+                      object->strides,
+                      0};
+    object->owner = nullptr;
+    for (int i = 0; i < value.shape.rank; ++i) {
+      object->shape[i] = value.stored_size(i);
+      object->strides[i] = value.strides[i];
+    }
+    TVMFFIAny any{};
+    any.type_index = kTVMFFITensor;
+    any.v_obj = &object->header;
+    return any;
+  }
+
+  // Runs with the GIL wherever there are owners.
+  ~Tensors() {
+    for (int i = 0; i < count_; ++i) {
+      TensorObject* object = objects_[i];
+      if (__atomic_load_n(&object->header.combined_ref_count, __ATOMIC_ACQUIRE) == kSoleReference) {
+        delete object;
+      } else {
+        object->owner = Py_XNewRef(owners_[i]);
+        TVMFFIObjectDecRef(object);
+      }
+    }
+  }
+
+ private:
+  TensorObject* objects_[kMaxArguments];
+  PyObject* owners_[kMaxArguments];
+  int count_ = 0;
+};
+
+TVMFFIAny integer(int64_t value) {
+  TVMFFIAny any{};
+  any.type_index = kTVMFFIInt;
+  any.v_int64 = value;
+  return any;
+}
+
+// Selects the device around a launch and checks for errors after it. Null until CUDA is prepared.
+TVMFFIObjectHandle cuda_launcher() {
+  static std::atomic<TVMFFIObjectHandle> cached{nullptr};
+  TVMFFIObjectHandle launcher = cached.load();
+  if (launcher == nullptr) {
+    constexpr char kName[] = "ferrule.cuda.launch";
+    const TVMFFIByteArray name{kName, sizeof(kName) - 1};
+    if (TVMFFIFunctionGetGlobal(&name, &launcher) == 0) cached.store(launcher);
+  }
+  return launcher;
+}
+
+bool enter(TVMFFIObjectHandle function, TVMFFIAny* args, int count, Failure& failure) {
+  TVMFFIAny result{};
+  if (TVMFFIFunctionCall(function, args, count, &result) == 0) {
+    if (result.type_index >= kTVMFFIStaticObjectBegin) TVMFFIObjectDecRef(result.v_obj);
+    return true;
+  }
+  TVMFFIObjectHandle error = nullptr;
+  TVMFFIErrorMoveFromRaised(&error);
+  if (error == nullptr) {
+    failure = {"RuntimeError", "the function failed without raising an error", ""};
+    return false;
+  }
+  const TVMFFIErrorCell& cell = *TVMFFIErrorGetCellPtr(error);
+  failure = {{cell.kind.data, cell.kind.size},
+             {cell.message.data, cell.message.size},
+             {cell.backtrace.data, cell.backtrace.size}};
+  TVMFFIObjectDecRef(error);
+  return false;
+}
+
+// `args` has two free places before it, for the launcher's own arguments.
+bool enter_on_device(TVMFFIObjectHandle function, const Frame& frame, TVMFFIAny* args, int count,
+                     Failure& failure) {
+  const auto [type, index] = frame.device;
+  if (TVMFFIObjectHandle launcher = type == kDLCUDA ? cuda_launcher() : nullptr) {
+    args -= 2;
+    count += 2;
+    args[0] = integer(index);
+    args[1] = {};
+    args[1].type_index = kTVMFFIFunction;
+    args[1].v_ptr = function;
+    function = launcher;
+  }
+  TVMFFIStreamHandle previous = nullptr;
+  TVMFFIEnvSetStream(type, index, frame.stream, &previous);
+  const bool done = enter(function, args, count, failure);
+  TVMFFIEnvSetStream(type, index, previous, nullptr);
+  return done;
+}
+
+PyObject* python_argument(const Plan& plan, const Frame& frame, int index) {
+  if (index >= plan.count()) return PyLong_FromLongLong(frame.sizes[index - plan.count()]);
+  const Parameter& parameter = plan.parameters[index];
+  const Value& value = frame.values[index];
+  switch (parameter.kind) {
+    case Kind::kInt:
+      return PyLong_FromLongLong(value.scalar.v_int64);
+    case Kind::kFloat:
+      return PyFloat_FromDouble(value.scalar.v_float64);
+    case Kind::kBool:
+      return PyBool_FromLong(value.scalar.v_int64);
+    case Kind::kStr:
+      return PyUnicode_FromString(value.scalar.v_c_str);
+    case Kind::kDType:
+      return Py_XNewRef(numpy_dtype(value.dtype));
+    case Kind::kArray:
+      break;
+  }
+  if (!value.present) return Py_NewRef(Py_None);
+  // In a tuple, which NumPy cannot see through: the view can never be made writable.
+  PyObject* base = PyTuple_Pack(1, value.owner != nullptr ? value.owner : Py_None);
+  return view_as_numpy(value, parameter.mut || index >= plan.input_count, base);
+}
+
+}  // namespace
+
+const Implementation* find_implementation(const Plan& plan, const Frame& frame) noexcept {
+  const Implementation* found = plan.implementations.load(std::memory_order_acquire);
+  while (found != nullptr && (found->device.device_type != frame.device.device_type ||
+                              found->device.device_id != frame.device.device_id ||
+                              std::memcmp(found->types, frame.types, kMaxNames) != 0)) {
+    found = found->next;
+  }
+  return found;
+}
+
+const Implementation* resolve_implementation(Plan& plan, const Frame& frame) {
+  const auto variables = static_cast<Py_ssize_t>(plan.allowed_types.size());
+  const Ref types(PyTuple_New(variables));
+  if (!types) return nullptr;
+  for (Py_ssize_t i = 0; i < variables; ++i) {
+    const int row = frame.types[i];
+    PyTuple_SetItem(types.get(), i, Py_NewRef(row < 0 ? Py_None : dtype_row(row).object));
+  }
+  const uint64_t generation = plan.generation;
+  const Ref answer(PyObject_CallFunction(plan.resolve, "iiO", frame.device.device_type,
+                                         frame.device.device_id, types.get()));
+  PyObject *owner, *order;
+  if (!answer || !PyArg_ParseTuple(answer.get(), "OO!", &owner, &PyList_Type, &order)) {
+    return nullptr;
+  }
+  auto made = std::make_unique<Implementation>();
+  made->device = frame.device;
+  std::copy_n(frame.types, kMaxNames, made->types);
+  if (PyCapsule_IsValid(owner, kFunctionCapsule)) {
+    made->function = PyCapsule_GetPointer(owner, kFunctionCapsule);
+  }
+  for (Py_ssize_t i = 0; i < std::min<Py_ssize_t>(PyList_Size(order), kMaxArguments); ++i) {
+    made->order.push_back(static_cast<int>(PyLong_AsLong(PyList_GetItem(order, i))));
+  }
+  made->owner = Py_NewRef(owner);
+  made->next = plan.implementations.load();
+  const Implementation* chosen = plan.all_implementations.emplace_back(std::move(made)).get();
+  // If another thread changed the implementations meanwhile, this choice serves this call alone.
+  if (generation == plan.generation) plan.implementations.store(chosen, std::memory_order_release);
+  return chosen;
+}
+
+bool invoke_native(const Plan& plan, const Implementation& implementation, const Frame& frame,
+                   bool has_gil, Failure& failure) {
+  Tensors tensors;
+  TVMFFIAny places[2 + kMaxArguments];
+  TVMFFIAny* args = places + 2;
+  int count = 0;
+  for (const int index : implementation.order) {
+    if (index >= plan.count()) {
+      args[count++] = integer(frame.sizes[index - plan.count()]);
+    } else if (const Value& value = frame.values[index];
+               plan.parameters[index].kind != Kind::kArray) {
+      args[count++] = value.scalar;
+    } else {
+      args[count++] = value.present ? tensors.add(value) : TVMFFIAny{};
+    }
+  }
+  // Not a destructor: at exit, retaking the GIL ends a daemon thread by unwinding it.
+  PyThreadState* state = has_gil ? PyEval_SaveThread() : nullptr;
+  bool done = false;
+  try {
+    done = frame.device.device_type == kDLCPU
+               ? enter(implementation.function, args, count, failure)
+               : enter_on_device(implementation.function, frame, args, count, failure);
+  } catch (const std::bad_alloc&) {
+    failure.kind = "MemoryError";
+  }
+  if (has_gil) PyEval_RestoreThread(state);
+  return done;
+}
+
+bool invoke_python(const Plan& plan, const Implementation& implementation, const Frame& frame) {
+  const Ref args(PyTuple_New(static_cast<Py_ssize_t>(implementation.order.size())));
+  if (!args) return false;
+  Py_ssize_t position = 0;
+  for (const int index : implementation.order) {
+    PyObject* argument = python_argument(plan, frame, index);
+    if (argument == nullptr) return false;
+    PyTuple_SetItem(args.get(), position++, argument);
+  }
+  return Ref(PyObject_Call(implementation.owner, args.get(), nullptr)) != nullptr;
+}
+
+}  // namespace ferrule::call

@@ -1,0 +1,272 @@
+#include "xla.h"
+
+#include <algorithm>
+#include <cfenv>
+#include <cstring>
+#include <string_view>
+#include <vector>
+
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
+
+#include "invoke.h"
+#include "memory.h"
+#include "python.h"
+
+namespace ferrule::call {
+
+ErrorTable& error_table = *new ErrorTable;
+
+namespace {
+
+// XLA flushes subnormals on its CPU threads. A kernel must compute as it does everywhere else.
+class DefaultFloatMode {
+ public:
+#if defined(__x86_64__)
+  // Saving the whole environment would also save the x87 unit's, which is slow.
+  DefaultFloatMode() : saved_(_mm_getcsr()) { _mm_setcsr(_MM_MASK_MASK); }
+  ~DefaultFloatMode() { _mm_setcsr(saved_); }
+
+ private:
+  unsigned saved_;
+#else
+  DefaultFloatMode() {
+    std::fegetenv(&saved_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultFloatMode() { std::fesetenv(&saved_); }
+
+ private:
+  std::fenv_t saved_;
+#endif
+};
+
+XLA_FFI_Error* make_error(const XLA_FFI_Api* api, int code, const char* message) {
+  // XLA has no code for IREE's DEFERRED and INCOMPATIBLE.
+  const auto known = code <= XLA_FFI_Error_Code_UNAUTHENTICATED
+                         ? static_cast<XLA_FFI_Error_Code>(code)
+                         : XLA_FFI_Error_Code_UNKNOWN;
+  XLA_FFI_Error_Create_Args args{XLA_FFI_Error_Create_Args_STRUCT_SIZE, nullptr, message, known};
+  return api->XLA_FFI_Error_Create(&args);
+}
+
+// Takes the pending Python exception.
+Failure describe_exception() {
+  PyObject *type, *value, *traceback;
+  PyErr_Fetch(&type, &value, &traceback);
+  PyErr_NormalizeException(&type, &value, &traceback);
+  const Ref held[] = {Ref(type), Ref(value), Ref(traceback)};
+  const Ref described(PyObject_CallFunctionObjArgs(error_table.describe, value, nullptr));
+  const char *kind, *message;
+  if (described && PyArg_ParseTuple(described.get(), "ss", &kind, &message)) {
+    return {kind, message, ""};
+  }
+  PyErr_Clear();
+  return {"RuntimeError", "a Python exception that cannot be shown", ""};
+}
+
+class XlaCall {
+ public:
+  XlaCall(XLA_FFI_CallFrame& call, DLDeviceType platform) : call_(call), device_{platform, 0} {}
+
+  XLA_FFI_Error* run() {
+    frame_.stream = nullptr;
+    if (device_.device_type != kDLCPU) {
+      if (XLA_FFI_Error* error = read_context()) return error;
+    }
+    if (read_attributes() && read_arguments() && read_results() && invoke()) return nullptr;
+    const auto found =
+        error_table.code_of_kind.find(failure_.kind.substr(0, failure_.kind.find(':')));
+    const bool after_launch = failure_.message.rfind("CUDA error: ", 0) == 0;
+    const bool known = found != error_table.code_of_kind.end() && !after_launch;
+    std::string message = failure_.message;
+    if (plan_ != nullptr) message += " (in " + plan_->name + ")";
+    if (!failure_.backtrace.empty()) message += "\n" + failure_.backtrace;
+    return make_error(call_.api, known ? found->second : XLA_FFI_Error_Code_INTERNAL,
+                      message.c_str());
+  }
+
+ private:
+  bool fail(const char* kind, std::string message) {
+    failure_ = {kind, std::move(message), ""};
+    return false;
+  }
+  bool misfit() {
+    return fail("ferrule.INVALID_ARGUMENT",
+                "the custom call does not fit the kernel's signature; was the program compiled "
+                "for another declaration?");
+  }
+
+  XLA_FFI_Error* read_context() {
+    XLA_FFI_Stream_Get_Args stream{XLA_FFI_Stream_Get_Args_STRUCT_SIZE, nullptr, call_.ctx,
+                                   nullptr};
+    if (XLA_FFI_Error* error = call_.api->XLA_FFI_Stream_Get(&stream)) return error;
+    XLA_FFI_DeviceOrdinal_Get_Args ordinal{XLA_FFI_DeviceOrdinal_Get_Args_STRUCT_SIZE, nullptr,
+                                           call_.ctx, 0};
+    if (XLA_FFI_Error* error = call_.api->XLA_FFI_DeviceOrdinal_Get(&ordinal)) return error;
+    frame_.stream = stream.stream;
+    device_.device_id = ordinal.device_ordinal;
+    return nullptr;
+  }
+
+  // XLA sorts attributes by name.
+  bool read_attributes() {
+    const XLA_FFI_Attrs& attrs = call_.attrs;
+    if (attrs.size != 3 || attrs.types[0] != XLA_FFI_AttrType_STRING ||
+        attrs.types[1] != XLA_FFI_AttrType_STRING || attrs.types[2] != XLA_FFI_AttrType_ARRAY) {
+      return misfit();
+    }
+    const auto& name = *static_cast<XLA_FFI_ByteSpan*>(attrs.attrs[0]);
+    const auto& text = *static_cast<XLA_FFI_ByteSpan*>(attrs.attrs[1]);
+    const auto& values = *static_cast<XLA_FFI_Array*>(attrs.attrs[2]);
+    plan_ = find_plan(name.ptr, name.len);
+    if (plan_ == nullptr) {
+      return fail("ferrule.NOT_FOUND", "the kernel " + std::string(name.ptr, name.len) +
+                                           " is not declared in this process");
+    }
+    text_ = {text.ptr, text.len};
+    values_ = static_cast<const int64_t*>(values.data);
+    const bool fits = values.dtype == XLA_FFI_DataType_S64 &&
+                      values.size == static_cast<size_t>(plan_->input_count);
+    return fits || misfit();
+  }
+
+  bool read_buffer(void* pointer, const Parameter& parameter, Value& value) {
+    const auto& buffer = *static_cast<XLA_FFI_Buffer*>(pointer);
+    const int xla = buffer.dtype;
+    value.dtype = find_dtype([=](const DTypeRow& row) { return row.xla == xla && xla != 0; });
+    if (value.dtype < 0) {
+      const std::string type =
+          xla == XLA_FFI_DataType_TOKEN ? "TOKEN" : "number " + std::to_string(xla);
+      return fail("ferrule.UNIMPLEMENTED",
+                  parameter.name + " has the unsupported XLA type " + type);
+    }
+    if (buffer.rank > kMaxRank) return misfit();
+    value.present = true;
+    value.shape.rank = static_cast<int>(buffer.rank);
+    std::copy_n(buffer.dims, buffer.rank, value.shape.sizes);
+    value.data = buffer.data;
+    value.device = device_;
+    value.owner = nullptr;
+    return true;
+  }
+
+  bool read_scalar(Kind kind, int64_t number, Value& value) {
+    value.scalar = {};
+    if (kind != Kind::kStr && kind != Kind::kDType) {
+      value.scalar.type_index = kind == Kind::kInt     ? kTVMFFIInt
+                                : kind == Kind::kFloat ? kTVMFFIFloat
+                                                       : kTVMFFIBool;
+      value.scalar.v_int64 = number;
+      return true;
+    }
+    if (static_cast<uint64_t>(number) > text_.size()) return false;
+    const std::string_view text = text_.substr(0, number);
+    text_.remove_prefix(number);
+    if (kind == Kind::kDType) {
+      const int row = find_dtype([=](const DTypeRow& row) { return row.name == text; });
+      if (row >= 0) value.set_dtype_scalar(row);
+      return row >= 0;
+    }
+    strings_.reserve(kMaxNames);  // So that the strings never move.
+    value.scalar.type_index = kTVMFFIRawStr;
+    value.scalar.v_c_str = strings_.emplace_back(text).c_str();
+    return true;
+  }
+
+  bool read_arguments() {
+    int64_t taken = 0;
+    for (int i = 0; i < plan_->input_count; ++i) {
+      const Parameter& parameter = plan_->parameters[i];
+      Value& value = frame_.values[i];
+      value.present = false;
+      if (parameter.kind != Kind::kArray) {
+        if (!read_scalar(parameter.kind, values_[i], value)) return misfit();
+      } else if (values_[i] != 0 || !parameter.optional) {
+        if (taken == call_.args.size) return misfit();
+        if (!read_buffer(call_.args.args[taken++], parameter, value)) return false;
+      }
+    }
+    return taken == call_.args.size || misfit();
+  }
+
+  bool read_results() {
+    int64_t taken = 0;
+    for (int i = 0; i < plan_->count(); ++i) {
+      const Parameter& parameter = plan_->parameters[i];
+      if (i < plan_->input_count && !parameter.mut) continue;
+      if (taken == call_.rets.size) return misfit();
+      void* buffer = call_.rets.rets[taken++];
+      // XLA copies a `mut` operand that is still needed; its own arrays must never be written.
+      if (parameter.mut && static_cast<XLA_FFI_Buffer*>(buffer)->data != frame_.values[i].data) {
+        return fail("ferrule.INVALID_ARGUMENT", parameter.name + " is not aliased to its result");
+      }
+      if (!parameter.mut && !read_buffer(buffer, parameter, frame_.values[i])) return false;
+    }
+    if (taken != call_.rets.size || !check(*plan_, frame_)) return misfit();
+    frame_.device = device_;
+    for (int i = 0; i < plan_->count(); ++i) {
+      Value& value = frame_.values[i];
+      const int64_t bytes = value.present ? value.set_contiguous_strides() : 0;
+      if (i >= plan_->input_count && device_.device_type == kDLCPU) {
+        prefer_huge_pages(value.data, bytes);
+      }
+    }
+    return true;
+  }
+
+  bool invoke() {
+    const DefaultFloatMode mode;
+    const Implementation* implementation = find_implementation(*plan_, frame_);
+    if (implementation == nullptr || implementation->function == nullptr) {
+      const Gil gil;
+      if (!gil) return fail("ferrule.CANCELLED", "Python is exiting");
+      if (implementation == nullptr) implementation = resolve_implementation(*plan_, frame_);
+      if (implementation == nullptr || (implementation->function == nullptr &&
+                                        !invoke_python(*plan_, *implementation, frame_))) {
+        failure_ = describe_exception();
+        return false;
+      }
+    }
+    return implementation->function == nullptr ||
+           invoke_native(*plan_, *implementation, frame_, false, failure_);
+  }
+
+  XLA_FFI_CallFrame& call_;
+  DLDevice device_;
+  Plan* plan_ = nullptr;
+  const int64_t* values_ = nullptr;
+  std::string_view text_;
+  std::vector<std::string> strings_;
+  Failure failure_;
+  Frame frame_;
+};
+
+XLA_FFI_Error* handle(XLA_FFI_CallFrame* call, DLDeviceType platform) noexcept {
+  if (call->extension_start != nullptr &&
+      call->extension_start->type == XLA_FFI_Extension_Metadata) {
+    XLA_FFI_Metadata& metadata =
+        *reinterpret_cast<XLA_FFI_Metadata_Extension*>(call->extension_start)->metadata;
+    metadata.api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, XLA_FFI_API_MAJOR,
+                            XLA_FFI_API_MINOR};
+    metadata.traits = 0;
+    if (metadata.struct_size >= XLA_FFI_Metadata_STRUCT_SIZE) metadata.state_type_id = {0};
+    return nullptr;
+  }
+  if (call->stage != XLA_FFI_ExecutionStage_EXECUTE) return nullptr;
+  try {
+    return XlaCall(*call, platform).run();
+  } catch (const std::bad_alloc&) {
+    return make_error(call->api, XLA_FFI_Error_Code_RESOURCE_EXHAUSTED, "out of host memory");
+  }
+}
+
+}  // namespace
+
+XLA_FFI_Error* xla_cpu_handler(XLA_FFI_CallFrame* frame) noexcept { return handle(frame, kDLCPU); }
+XLA_FFI_Error* xla_cuda_handler(XLA_FFI_CallFrame* frame) noexcept {
+  return handle(frame, kDLCUDA);
+}
+
+}  // namespace ferrule::call

@@ -1,0 +1,29 @@
+// The one XLA FFI handler, which serves every kernel on every platform.
+//
+// Its operands are the arrays that are not None. Its results are the `mut` arrays, then all the
+// outputs. Its attributes, which ferrule/frameworks/jax writes:
+//   kernel  the kernel's name
+//   text    the str and dtype arguments, joined
+//   values  an int64 for each argument: an int, a bool, a float's bits, the length of a text, or
+//           whether an array is present
+#pragma once
+
+#include <Python.h>
+#include <xla/ffi/api/c_api.h>
+
+#include <string>
+#include <unordered_map>
+
+namespace ferrule::call {
+
+XLA_FFI_Error* xla_cpu_handler(XLA_FFI_CallFrame* frame) noexcept;
+XLA_FFI_Error* xla_cuda_handler(XLA_FFI_CallFrame* frame) noexcept;
+
+// How errors become XLA's. Python fills it in at import.
+struct ErrorTable {
+  std::unordered_map<std::string, int> code_of_kind;
+  PyObject* describe;  // exception -> (kind, message)
+};
+extern ErrorTable& error_table;
+
+}  // namespace ferrule::call

@@ -1,0 +1,1 @@
+"""Kernels, their registry, and one module for each source of implementations."""

@@ -1,0 +1,103 @@
+"""Kernels by name, and the operator names that lead to them."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import inspect
+import os
+import re
+import threading
+from collections.abc import Iterable, Mapping
+from typing import Final
+
+from ferrule.core.errors import Code, Error, SignatureError
+from ferrule.core.extras import require
+from ferrule.core.signature import parse
+from ferrule.core.tracing import traced_as_constant
+from ferrule.kernels.kernel import Kernel
+
+_LOCK: Final = threading.RLock()
+_KERNELS: Final[dict[str, Kernel]] = {}
+_ALIASES: Final[dict[str, str]] = {}
+#: Where each kernel and alias was first declared.
+_ORIGINS: Final[dict[str, str]] = {}
+_PACKAGE: Final = __file__.rsplit(os.sep, 2)[0] + os.sep
+
+
+def kernel(signature: str, *, aliases: Iterable[str] = ()) -> Kernel:
+    """Declares a kernel. The same declaration again gives the same kernel."""
+    parsed = parse(signature)
+    aliases = (aliases,) if isinstance(aliases, str) else tuple(aliases)
+    with _LOCK:
+        known = _KERNELS.get(parsed.name)
+        if known is not None and known.signature != parsed:
+            raise _taken(parsed.name, f"declared as {known.signature}")
+        if parsed.name in _ALIASES:
+            raise _taken(parsed.name, f"an alias of {_ALIASES[parsed.name]}")
+        for alias in aliases:
+            if not isinstance(alias, str) or not re.fullmatch(r"(\w+::)?\w+", alias):
+                raise SignatureError(f"an alias is a name such as demo::add_v2, but got {alias!r}")
+            if alias == parsed.name:
+                raise SignatureError(f"{alias} cannot be an alias of itself")
+            if alias in _KERNELS:
+                raise _taken(alias, "a kernel")
+            if _ALIASES.get(alias, parsed.name) != parsed.name:
+                raise _taken(alias, f"an alias of {_ALIASES[alias]}")
+        declared = _KERNELS[parsed.name] = known or Kernel(parsed)
+        declared._aliases = tuple(dict.fromkeys((*declared._aliases, *aliases)))
+        _ALIASES.update(dict.fromkeys(aliases, parsed.name))
+        for name in (parsed.name, *aliases):
+            _ORIGINS.setdefault(name, _caller())
+        return declared
+
+
+@traced_as_constant
+def lookup(name: str) -> Kernel:
+    """The kernel with this name or alias."""
+    found = _KERNELS.get(_ALIASES.get(name, name))
+    if found is None:
+        close = difflib.get_close_matches(str(name), [*_KERNELS, *_ALIASES], n=3)
+        hint = f"; did you mean {' or '.join(close)}?" if close else ""
+        raise Error(f"no kernel named {name} is declared{hint}", code=Code.NOT_FOUND)
+    return found
+
+
+def kernel_name(operator: str, system: str = "ferrule") -> str:
+    """The kernel behind an operator. An alias applies once; an unknown name stays as it is."""
+    return _aliases_of(system).get(operator, operator)
+
+
+def op_names(kernel: str, system: str = "ferrule") -> tuple[str, ...]:
+    """The operators that are aliases of a kernel; its own name, if there are none."""
+    aliases = dict(_aliases_of(system))
+    return tuple(sorted(op for op, target in aliases.items() if target == kernel)) or (kernel,)
+
+
+def _aliases_of(system: str) -> Mapping[str, str]:
+    if system not in ("ferrule", "paddle"):
+        raise Error(f"unknown system {system!r}; aliases are known for ferrule and paddle")
+    return _ALIASES if system == "ferrule" else _paddle_aliases()
+
+
+@functools.cache
+def _paddle_aliases() -> Mapping[str, str]:
+    core = require("paddle", extra="paddle").base.core
+    pairs = ((op, core._get_phi_kernel_name(op)) for op in core.get_all_op_names())
+    return {op: target for op, target in pairs if target != op}
+
+
+def _taken(name: str, what: str) -> SignatureError:
+    return SignatureError(
+        f"{name} is already {what}, at {_ORIGINS[name]}; compiled programs may rely on that, so "
+        "choose another name",
+        code=Code.ALREADY_EXISTS,
+    )
+
+
+def _caller() -> str:
+    """The innermost line outside this package."""
+    frame = inspect.currentframe()
+    while frame and frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "an unknown place"
