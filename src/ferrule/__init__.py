@@ -18,7 +18,8 @@ from ferrule.kernels.kernel import Kernel
 from ferrule.kernels.registry import kernel, kernel_name, lookup, op_names
 
 if _typing.TYPE_CHECKING:
-    pass
+    from ferrule.kernels.cpp import cpp
+    from ferrule.kernels.library import load
 
 __version__ = "0.1.0"
 
@@ -35,15 +36,20 @@ __all__ = [
     "ShapeError",
     "SignatureError",
     "backend",
+    "cpp",
     "dtype",
     "kernel",
     "kernel_name",
+    "load",
     "lookup",
     "op_names",
 ]
 
 #: Public names that are imported on first use, and their modules. A submodule names itself.
-_LAZY: dict[str, str] = {}
+_LAZY: dict[str, str] = {
+    "cpp": "ferrule.kernels.cpp",
+    "load": "ferrule.kernels.library",
+}
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -14,9 +14,9 @@ struct IsOptional : std::false_type {};
 template <typename T>
 struct IsOptional<std::optional<T>> : std::true_type {};
 
-inline const DLTensor* tensor_in(const TVMFFIAny& value) {
+inline DLTensor* tensor_in(const TVMFFIAny& value) {
   if (value.type_index == kTVMFFITensor) return TVMFFITensorGetDLTensorPtr(value.v_obj);
-  if (value.type_index == kTVMFFIDLTensorPtr) return static_cast<const DLTensor*>(value.v_ptr);
+  if (value.type_index == kTVMFFIDLTensorPtr) return static_cast<DLTensor*>(value.v_ptr);
   return nullptr;
 }
 
@@ -31,8 +31,8 @@ class Arguments {
   int size() const { return size_; }
 
   // T is Array, View<E>, an integer, float, double, bool, std::string_view, std::string,
-  // DLDataType, or std::optional of one of them. Throws an Exception if the argument is something
-  // else.
+  // DLDataType, DLTensor*, or std::optional of one of them. Throws an Exception if the argument is
+  // something else.
   template <typename T>
   T get(int index, Location where = Location::current()) const {
     if (index < 0 || index >= size_) refuse(index, "is missing", where);
@@ -41,10 +41,12 @@ class Arguments {
     if constexpr (detail::IsOptional<T>::value) {
       if (type == kTVMFFINone) return std::nullopt;
       return get<typename T::value_type>(index, where);
-    } else if constexpr (std::is_same_v<T, Array>) {
-      const DLTensor* tensor = detail::tensor_in(value);
+    } else if constexpr (std::is_same_v<T, DLTensor*> || std::is_same_v<T, const DLTensor*>) {
+      DLTensor* tensor = detail::tensor_in(value);
       if (!tensor) refuse(index, "must be an array", where);
-      return Array(*tensor);
+      return tensor;
+    } else if constexpr (std::is_same_v<T, Array>) {
+      return Array(*get<DLTensor*>(index, where));
     } else if constexpr (std::is_base_of_v<Array, T>) {
       return get<Array>(index, where).template view<typename T::Element>(where);
     } else if constexpr (std::is_integral_v<T>) {

@@ -86,8 +86,8 @@ struct ListedKernel : FerruleKernelInfo {
 }  // namespace ferrule::detail
 
 // Weak, because every source file of a library defines them.
-extern "C" __attribute__((weak, visibility("default"))) uint32_t ferrule_format_version() {
-  return FERRULE_FORMAT_VERSION;
+extern "C" __attribute__((weak, visibility("default"))) uint32_t ferrule_abi_version() {
+  return FERRULE_ABI_VERSION;
 }
 extern "C" __attribute__((weak, visibility("default"))) const FerruleKernelInfo* ferrule_kernels() {
   return ferrule::detail::first_kernel;

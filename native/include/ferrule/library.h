@@ -1,13 +1,14 @@
-/* How a shared library describes its kernels: format version 1, in plain C.
+/* How a shared library describes its kernels: library ABI version 1, in plain C.
  *
  * Every later release of Ferrule opens a library of this version, so nothing here may change.
- * FERRULE_KERNEL implements it; another language can export the two functions itself. */
+ * FERRULE_KERNEL implements it; another language can export the two functions itself. The version
+ * also fixes how errors are named (Status::raise) and how the thread pool is found (parallel.h). */
 #ifndef FERRULE_LIBRARY_H_
 #define FERRULE_LIBRARY_H_
 
 #include <stdint.h>
 
-#define FERRULE_FORMAT_VERSION 1
+#define FERRULE_ABI_VERSION 1
 
 #ifdef __cplusplus
 extern "C" {
@@ -22,7 +23,7 @@ typedef struct FerruleKernelInfo {
 } FerruleKernelInfo;
 
 /* Read first. If it is a version that the reader does not know, nothing else is touched. */
-uint32_t ferrule_format_version(void);
+uint32_t ferrule_abi_version(void);
 
 /* The first kernel, or null. */
 const FerruleKernelInfo* ferrule_kernels(void);

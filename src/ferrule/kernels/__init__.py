@@ -1,1 +1,6 @@
 """Kernels, their registry, and one module for each source of implementations."""
+
+from ferrule.core import native as _native
+
+# Adds the ferrule.error.* functions, which generated code calls, to the TVM FFI registry.
+_native.load_library(_native.package_library("libferrule_sources.so"))
