@@ -1,4 +1,5 @@
 // ferrule._native. Only ferrule/core and ferrule/frameworks use it.
+#include "dlpack_capsules.h"
 #include "host.h"
 #include "invoke.h"
 #include "numpy_arrays.h"
@@ -94,6 +95,9 @@ PyMethodDef methods[] = {
     {"function_from_symbol", function_from_symbol, METH_O, "Wraps a TVM FFI safe-call symbol."},
     {"function_from_handle", function_from_handle, METH_O, "Shares a TVM FFI function object."},
     {"xla_handlers", xla_handlers, METH_NOARGS, "The XLA FFI handlers, by platform."},
+    {"dlpack_take", dlpack_take, METH_O, "Consumes a DLPack capsule."},
+    {"dlpack_lend", dlpack_lend, METH_VARARGS, "Makes a DLPack capsule."},
+    {"dlpack_close", dlpack_close, METH_NOARGS, "Stops releasing lent memory."},
     {"close", close, METH_NOARGS, "Keeps native threads out of Python from now on."},
     {}};
 
