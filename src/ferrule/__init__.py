@@ -19,7 +19,9 @@ from ferrule.kernels.registry import kernel, kernel_name, lookup, op_names
 
 if _typing.TYPE_CHECKING:
     from ferrule.kernels.cpp import cpp
+    from ferrule.kernels.iree import iree
     from ferrule.kernels.library import load
+    from ferrule.kernels.tilelang import tilelang
 
 __version__ = "0.1.0"
 
@@ -38,15 +40,19 @@ __all__ = [
     "backend",
     "cpp",
     "dtype",
+    "iree",
     "kernel",
     "kernel_name",
     "load",
     "lookup",
     "op_names",
+    "tilelang",
 ]
 
 #: Public names that are imported on first use, and their modules. A submodule names itself.
 _LAZY: dict[str, str] = {
+    "iree": "ferrule.kernels.iree",
+    "tilelang": "ferrule.kernels.tilelang",
     "cpp": "ferrule.kernels.cpp",
     "load": "ferrule.kernels.library",
 }

@@ -12,6 +12,7 @@ from ferrule.core.errors import Code, DeviceError, DTypeError, Error, SignatureE
 from ferrule.core.native import NativeFunction, function_from_handle
 from ferrule.core.plan import dim_names
 from ferrule.core.signature import Signature, names_in
+from ferrule.kernels import numba
 
 
 class Implementation(NamedTuple):
@@ -104,7 +105,7 @@ class Implementations:
             raise DeviceError(
                 f"{label}: a Python callable gets NumPy views, so it cannot serve {target.name}"
             )
-        return function
+        return numba.adapt(function)
 
     def _types(self, dtypes: Any) -> dict[str, frozenset[DType]]:
         label, variables = self._signature.short_name, dict(self._signature.type_variables)
