@@ -15,6 +15,8 @@ constexpr int kRelaxedCapture = 2;
 constexpr int kSharedBytesWithoutOptIn = 48 * 1024;
 constexpr int kMaxDevices = 256;
 
+std::atomic<bool> known[kMaxDevices];
+
 // While any thread captures a graph, the driver refuses set-up work from threads in the default
 // mode, and the capture is spoiled.
 class RelaxedCapture {
@@ -46,12 +48,12 @@ void attach_driver(void* (*find)(const char* name)) {
 #define FERRULE_FIND(name, ...) name = reinterpret_cast<decltype(name)>(find(#name));
   FERRULE_DRIVER_FUNCTIONS(FERRULE_FIND)
 #undef FERRULE_FIND
+  for (std::atomic<bool>& flag : known) flag.store(false);
 }
 
 Status find_device(int64_t ordinal, const Device*& device) {
   static std::mutex mutex;
   static Device devices[kMaxDevices];
-  static std::atomic<bool> known[kMaxDevices];
   if (ordinal < 0 || ordinal >= kMaxDevices) {
     return FERRULE_ERROR(kInvalidArgument, "there is no device cuda:", ordinal);
   }

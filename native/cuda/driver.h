@@ -35,7 +35,7 @@ using Function = struct OpaqueFunction*;
 FERRULE_DRIVER_FUNCTIONS(FERRULE_DECLARE)
 #undef FERRULE_DECLARE
 
-// Takes every function above from `find`, which must know them all.
+// Takes every function above from `find`, which must know them all, and forgets the devices.
 void attach_driver(void* (*find)(const char* name));
 
 struct Device {

@@ -92,7 +92,7 @@ FERRULE_C_API const char* ferrule_operations() {
 #undef FERRULE_NAME
 }
 
-// Call it once, before anything below. Registers "ferrule.cuda.launch".
+// Call it before anything below, and never during a launch. Registers "ferrule.cuda.launch".
 FERRULE_C_API int ferrule_attach_driver(void* (*find)(const char* name)) {
   attach_driver(find);
   TVMFFIObjectHandle function = nullptr;

@@ -40,13 +40,14 @@ Status Step::launch(Values& values, void* stream) {
 Status Step::find_function(Function& function) {
   Context context = nullptr;
   FERRULE_RETURN_IF_ERROR(cuCtxGetCurrent(&context));
-  const std::lock_guard lock(mutex_);
-  Function& loaded = functions_[context];
-  if (!loaded) {
-    FERRULE_RETURN_IF_ERROR(load_function(cubin_.data(), name_.c_str(), shared_bytes_, function));
-    loaded = function;
-  }
-  function = loaded;
+  std::unique_lock lock(mutex_);
+  function = functions_[context];
+  if (function) return {};
+  // Loading may wait for this device, and that for a collective which another has yet to launch.
+  lock.unlock();
+  FERRULE_RETURN_IF_ERROR(load_function(cubin_.data(), name_.c_str(), shared_bytes_, function));
+  lock.lock();
+  functions_[context] = function;
   return {};
 }
 

@@ -18,10 +18,13 @@ from ferrule.kernels.kernel import Kernel
 from ferrule.kernels.registry import kernel, kernel_name, lookup, op_names
 
 if _typing.TYPE_CHECKING:
+    from ferrule import cuda, testing
+    from ferrule.cuda.errors import CudaError, NcclError
     from ferrule.kernels.cpp import cpp
     from ferrule.kernels.iree import iree
     from ferrule.kernels.library import load
     from ferrule.kernels.tilelang import tilelang
+    from ferrule.kernels.triton import triton
 
 __version__ = "0.1.0"
 
@@ -29,16 +32,19 @@ __all__ = [
     "Backend",
     "CheckpointError",
     "Code",
+    "CudaError",
     "DType",
     "DTypeError",
     "Device",
     "DeviceError",
     "Error",
     "Kernel",
+    "NcclError",
     "ShapeError",
     "SignatureError",
     "backend",
     "cpp",
+    "cuda",
     "dtype",
     "iree",
     "kernel",
@@ -46,11 +52,18 @@ __all__ = [
     "load",
     "lookup",
     "op_names",
+    "testing",
     "tilelang",
+    "triton",
 ]
 
 #: Public names that are imported on first use, and their modules. A submodule names itself.
 _LAZY: dict[str, str] = {
+    "cuda": "ferrule.cuda",
+    "CudaError": "ferrule.cuda.errors",
+    "NcclError": "ferrule.cuda.errors",
+    "triton": "ferrule.kernels.triton",
+    "testing": "ferrule.testing",
     "iree": "ferrule.kernels.iree",
     "tilelang": "ferrule.kernels.tilelang",
     "cpp": "ferrule.kernels.cpp",

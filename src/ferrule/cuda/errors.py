@@ -12,8 +12,8 @@ from ferrule.cuda import bridge
 class _LibraryError(Error):
     code = Code.UNKNOWN
     #: The library's own number, and the C type that it belongs to.
-    result: int
-    system: str
+    result: int | None = None
+    system: str | None = None
     #: The library's name for the result, or None for a number that it does not know.
     name: str | None = None
 
@@ -31,6 +31,19 @@ _CLASSES: dict[str, type[CudaError | NcclError]] = {
     "cudaError_t": CudaError,
     "ncclResult_t": NcclError,
 }
+
+#: How NCCL's text for each result starts. torch reports the text, and not the number.
+_NCCL_TEXTS = {
+    "unhandled cuda error": 1,
+    "unhandled system error": 2,
+    "internal error": 3,
+    "invalid argument": 4,
+    "invalid usage": 5,
+    "remote process exited": 6,
+    "NCCL operation in progress": 7,
+    "timeout": 8,
+}
+_NCCL_INTERNAL, _NCCL_TIMEOUT = _NCCL_TEXTS["internal error"], _NCCL_TEXTS["timeout"]
 
 
 def from_native(system: str, number: int, message: str) -> Error:
@@ -51,3 +64,36 @@ def from_result(system: str, number: int, call: str | None, *said: bytes | None)
     word = bridge.library().ferrule_word_result
     message = word(system.encode(), number, call.encode() if call else None, *said)
     return from_native(system, number, message.decode(errors="replace"))
+
+
+def from_torch(error: BaseException) -> Error | None:
+    """The NcclError for a failure that torch.distributed reports in words, or None for any other.
+
+    The wording is that of torch's NCCLUtils.hpp. It needs no NCCL in this process.
+    """
+    report = str(error).partition("\nException raised from ")[0]
+    if timeout := re.search(
+        r"NCCL timeout in: .*|Watchdog caught collective .*", report, re.DOTALL
+    ):
+        found = from_result("ncclResult_t", _NCCL_TIMEOUT, None, None, b"timeout", None)
+        found.args = (f"{found}; {timeout[0].strip()}",)
+        return found
+    said = re.search(
+        r"NCCL error(?: in: (?P<file>\S+):(?P<line>\d+),|:) (?P<text>.*?)(?:, NCCL version .*)?$"
+        r"|NCCL Error (?P<number>\d+): (?P<plain>.*)",
+        report,
+        re.MULTILINE,
+    )
+    if not said:
+        return None
+    text = said["text"] or said["plain"]
+    known = (number for start, number in _NCCL_TEXTS.items() if text.startswith(start))
+    number = int(said["number"] or next(known, _NCCL_INTERNAL))
+    before, _, last = report[said.end() :].partition("Last error:")
+    found = from_result("ncclResult_t", number, None, None, text.encode(), last.strip().encode())
+    # In place of NCCL's message, torch may give its own reason for aborting the communicator.
+    if (reason := before.strip()) and not re.match(r"nccl\w+: |Unknown NCCL error", reason):
+        found.args = (f"{found}; {reason}",)
+    if said["file"]:
+        found.file, found.line = said["file"], int(said["line"])
+    return found

@@ -1,0 +1,135 @@
+"""Triton kernels as implementations: compiled in Python, launched from native code."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ferrule.core.devices import Device
+from ferrule.core.dtypes import DType
+from ferrule.core.errors import DeviceError, SignatureError
+from ferrule.core.signature import Array, Signature
+from ferrule.cuda import launching
+from ferrule.cuda.launching import Program, Step
+from ferrule.kernels import triton_compiler
+from ferrule.kernels.triton_binding import Binder
+from ferrule.kernels.triton_compiler import Specialization
+from ferrule.kernels.triton_expressions import Scope, constant
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The arguments of `triton`, for one function."""
+
+    function: Any
+    grid: Sequence[int | str]
+    values: Mapping[str, Any] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict)
+    #: Whether FP8 arrays arrive as uint8. Triton has no E4M3 below sm_89.
+    raw_bytes: bool = False
+
+
+class BoundLaunch:
+    """A launch for one signature and one choice of types."""
+
+    def __init__(self, launch: Launch, signature: Signature, types: Mapping[str, DType]) -> None:
+        self._launch = launch
+        binder = Binder(signature, types, launch.values, launch.raw_bytes)
+        try:
+            self._parameters = [binder.bind(declared) for declared in launch.function.params]
+            grid = (*launch.grid, 1, 1)[:3]
+            self._grid = tuple(step for axis in grid for step in binder.scope.integer(axis))
+        except SignatureError as error:
+            where = f"{signature.short_name}: in the Triton kernel {launch.function.__name__}"
+            raise SignatureError(f"{where}, {error}") from None
+        self.questions = [item for p in self._parameters for item in p.questions.items()]
+
+    def specialize(self, answers: Iterator[int], capability: int) -> tuple[Specialization, Program]:
+        """Takes one answer for each of `questions`. Returns what to compile, and how to call it."""
+        wanted = Specialization(self._launch.function, self._launch.options, capability)
+        program = self._grid
+        for parameter in self._parameters:
+            name = parameter.name
+            answer = {question: next(answers) for question in parameter.questions}
+            if parameter.decode:
+                wanted.constants[name] = parameter.decode(answer.get("value", 0), capability)
+            elif answer.get("replaced"):
+                wanted.constants[name] = parameter.substitute
+            else:
+                program += parameter.program
+                if answer.get("aligned"):
+                    wanted.aligned.add(name)
+            wanted.types[name] = "constexpr" if name in wanted.constants else parameter.type
+        return wanted, program + constant(0) * triton_compiler.HIDDEN_PARAMETERS
+
+
+@dataclass(frozen=True)
+class TritonImplementation:
+    """Clears the arrays in `zero`, and then runs `launches` in order."""
+
+    launches: Sequence[Launch]
+    zero: Sequence[str] = ()
+
+    def specialize(self, signature: Signature, types: Mapping[str, DType], device: Device) -> Any:
+        if device.type != "cuda":
+            raise DeviceError(f"{signature.short_name}: a Triton kernel cannot run on {device}")
+        clears = [_clear(signature, name) for name in self.zero]
+        bound = [BoundLaunch(launch, signature, types) for launch in self.launches]
+
+        def plan_for(key: Sequence[int]) -> list[Step]:
+            answers, steps = iter(key), list(clears)
+            for launch in bound:
+                wanted, program = launch.specialize(answers, key[-1])
+                binary = triton_compiler.compile_kernel(wanted)
+                steps.append(
+                    Step(binary.name, program, binary.cubin, binary.threads, binary.shared_bytes)
+                )
+            return steps
+
+        launching.prepare()
+        questions = [item for launch in bound for item in launch.questions]
+        likely = None
+        if all(question == "aligned" for question, _ in questions):
+            likely = [1] * len(questions) + [launching.capability(device.index)]
+        key = tuple(step for _, program in questions for step in program)
+        return launching.launcher(key, plan_for, likely)
+
+
+def _clear(signature: Signature, name: str) -> Step:
+    position, array = Scope(signature, {}).arguments.get(name, (0, None))
+    if not isinstance(array, Array) or array not in signature.outputs:
+        raise SignatureError(f"{signature.short_name}: zero= names {name!r}, which is no output")
+    return Step(name, (("pointer", position, 0), ("bytes", position, 0)))
+
+
+def triton(
+    function: Any,
+    *,
+    grid: int | str | Sequence[int | str],
+    values: Mapping[str, Any] | None = None,
+    zero: Sequence[str] = (),
+    options: Mapping[str, Any] | None = None,
+) -> TritonImplementation:
+    """Makes a `@triton.jit` function an implementation for the backend "cuda".
+
+    Each parameter takes the argument, output, dim or type variable of its name, unless `values`
+    gives it a constant or, as a string, another name or an integer expression. `grid` is up to three
+    such expressions, like `"cdiv(x.size, BLOCK)"`. The outputs in `zero` are cleared first, for
+    atomics. `options` are Triton's own, such as `num_warps`.
+    """
+    if not hasattr(function, "params"):
+        raise SignatureError(
+            "ferrule.triton takes a @triton.jit function, without autotune, heuristics or "
+            f"TRITON_INTERPRET, but got a {type(function).__name__}"
+        )
+    axes = tuple(grid) if isinstance(grid, tuple | list) else (grid,)
+    if not 1 <= len(axes) <= 3 or not all(isinstance(axis, int | str) for axis in axes):
+        raise SignatureError(
+            f'a grid is one to three ints or expressions like "cdiv(n, BLOCK)", but got {grid!r}'
+        )
+    values = dict(values or {})
+    if unknown := values.keys() - {declared.name for declared in function.params}:
+        raise SignatureError(f"{function.__name__} has no parameter {', '.join(sorted(unknown))}")
+    launch = Launch(function, axes, values, dict(options or {}))  # type: ignore[arg-type]
+    return TritonImplementation((launch,), (zero,) if isinstance(zero, str) else tuple(zero))

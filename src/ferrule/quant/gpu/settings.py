@@ -1,0 +1,172 @@
+"""The compile-time constants of the kernels. Triton reads their fields and keys its cache on them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ferrule.core.dtypes import DType, dtype
+from ferrule.quant.scheme import E4M3, WHOLE, Scheme, Side
+
+#: The most elements that one program keeps in registers.
+MAX_TILE = 128 * 128
+#: Neighbours along a row that one thread loads at once: 16 bytes of bfloat16.
+VECTOR = 8
+_FLOAT32 = dtype("float32")
+
+
+def float_bits(value: float) -> int:
+    return int(np.float32(value).view(np.int32))
+
+
+@dataclass(frozen=True)
+class Format:
+    """An element format."""
+
+    #: As PTX names it: "e4m3".
+    name: str
+    bits: int
+    mantissa_bits: int
+    bias: int
+    max: float
+    max_bits: int
+    emax: int
+    #: The first compute capability that converts to it.
+    hardware: int
+
+
+def format_of(name: str) -> Format:
+    d = dtype(name)
+    ptx = f"e{d.exponent_bits}m{d.mantissa_bits}"
+    hardware = 89 if d.bits == 8 else 100
+    return Format(ptx, d.bits, d.mantissa_bits, d.bias, d.max, float_bits(d.max), d.emax, hardware)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How an amax becomes a scale and a multiplier."""
+
+    kind: str
+    rule: str
+    element: Format
+    #: The format of NVFP4's block scales.
+    e4m3: Format
+    pow2: bool
+    epsilon_bits: int
+    scale_dtype: str
+    #: The multiplier where MAX / amax overflows, and its exponent field.
+    limit: float
+    limit_exponent: int
+    #: 1 / MAX and 1 / (MAX * 448), rounded to float32.
+    reciprocal: float
+    tensor_reciprocal: float
+    #: Added to an amax's bits, it carries into the exponent where the MX rule rounds up.
+    carry: int
+
+
+def rule_of(scheme: Scheme, wide: DType = _FLOAT32) -> Rule:
+    element, e4m3 = format_of(scheme.element), format_of(E4M3)
+    # A significand halfway between MAX's and 2 would round up. E4M3 lacks the last value below 2.
+    threshold = 1.75 if element == e4m3 else 2 - 2.0 ** -(element.mantissa_bits + 1)
+    limit = (wide if scheme.kind == "blockwise" else _FLOAT32).max
+    return Rule(
+        kind=scheme.kind,
+        rule=scheme.rule,
+        element=element,
+        e4m3=e4m3,
+        pow2=scheme.pow2,
+        epsilon_bits=float_bits(scheme.epsilon),
+        scale_dtype=scheme.scale_dtype,
+        limit=limit,
+        limit_exponent=float_bits(limit) >> 23,
+        reciprocal=float(np.float32(1 / element.max)),
+        tensor_reciprocal=float(np.float32(1 / (element.max * e4m3.max))),
+        carry=float_bits(2.0) - float_bits(threshold) if scheme.rule == "threshold" else 0,
+    )
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The rows and columns of one program.
+
+    Triton deals a tile's rows out to threads in turn. The kernels undo that: position
+    `d * (rows // depth) + t` holds row `t * depth + d`, so that a thread has `depth` neighbouring
+    rows. Most of a column's maximum, and the packing of transposed codes, then stay in registers.
+    """
+
+    rows: int
+    columns: int
+    depth: int = 1
+    warps: int = 4
+    #: Whether a thread loads two neighbouring vectors, and so holds a whole NVFP4 block.
+    paired: bool = False
+
+
+@dataclass(frozen=True)
+class Storage:
+    """A `Side`, with rows and columns as in the input, seen from a tile."""
+
+    transposed: bool
+    cell_rows: int
+    cell_columns: int
+    pad_rows: int
+    pad_columns: int
+    scale_transposed: bool
+    swizzled: bool
+    #: The part of a block that a tile handles at once: all of it where that is a power of two and
+    #: fits, else the largest power of two that divides both.
+    part_rows: int
+    part_columns: int
+    #: The tile with a part's axes apart. Axes 2 and 4 lie inside a part, and 0 does unless the part
+    #: is one row high.
+    view: tuple[int, int, int, int, int]
+
+
+def storage_of(side: Side, tile: Tile) -> Storage:
+    rows, columns = map(math.gcd, side.block, (tile.rows, tile.columns))
+    group = max(rows // tile.depth, 1)
+    view = (tile.depth, tile.rows // tile.depth // group, group, tile.columns // columns, columns)
+    padding = side.padding[::-1] if side.scale_transposed else side.padding
+    return Storage(
+        side.transposed,
+        *side.cell,
+        *padding,
+        side.scale_transposed,
+        side.swizzled,
+        rows,
+        columns,
+        view,
+    )
+
+
+def _is_tall(sides: Sequence[Side]) -> bool:
+    return any(side.transposed or side.block[0] != 1 for side in sides)
+
+
+def _tile(sides: Sequence[Side], rows: int, columns: int, heavy: bool) -> Tile:
+    warps = 4 if rows * columns <= MAX_TILE // (4 if heavy else 2) else 8
+    depth = min(rows * columns // (32 * warps * VECTOR), rows) if _is_tall(sides) else 1
+    heights = (math.gcd(side.block[0], rows) for side in sides)
+    return Tile(rows, columns, min([depth, *(height for height in heights if height > 1)]), warps)
+
+
+def tile_for(sides: Sequence[Side], *, heavy: bool) -> Tile:
+    """The usual tile. `heavy` arithmetic takes more registers, and so gets fewer elements."""
+    # Whole cache lines come in, and at least whole 32-byte sectors go out, in both directions.
+    rows, columns = (128, 64) if _is_tall(sides) else (32, 128)
+    return _tile(sides, rows // 2 if heavy else rows, columns, heavy)
+
+
+def tile_around(sides: Sequence[Side], *, heavy: bool) -> Tile | None:
+    """A tile made of whole blocks of each side, if there is one."""
+    extents = [extent for side in sides for extent in side.block]
+    if any(extent == WHOLE or extent & (extent - 1) for extent in extents):
+        return None
+    usual = tile_for(sides, heavy=heavy)
+    columns = max(usual.columns, *extents[1::2])
+    rows = usual.rows if _is_tall(sides) else usual.rows * usual.columns // columns
+    rows = max(rows, *extents[0::2])
+    return _tile(sides, rows, columns, heavy) if rows * columns <= MAX_TILE else None

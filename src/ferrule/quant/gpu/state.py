@@ -1,0 +1,57 @@
+"""The Triton kernels for what a whole tensor shares: its scale, and delayed scaling's state."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from ferrule.quant.gpu import scales
+from ferrule.quant.gpu.elements import as_float
+
+
+@triton.jit
+def tensor_scale(
+    amax: tl.tensor, multiplier: tl.tensor, scale: tl.tensor, RULE: tl.constexpr
+) -> None:
+    if RULE.kind == "nvfp4":
+        forward = scales.global_multiplier(tl.load(amax), RULE)
+        backward = scales.over(1.0, forward)
+    else:
+        backward, forward = scales.float_scale(tl.load(amax), RULE)
+    tl.store(multiplier, forward)
+    tl.store(scale, backward)
+
+
+@triton.jit(do_not_specialize=["h"])
+def update_delayed(
+    multiplier: tl.tensor,
+    history: tl.tensor,
+    amax: tl.tensor,
+    new_multiplier: tl.tensor,
+    new_history: tl.tensor,
+    h: tl.tensor,
+    TARGET_BITS: tl.constexpr,
+    WHOLE_HISTORY: tl.constexpr,
+    HOLD_ON_ZERO: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program for each state. TARGET_BITS is MAX * 2^-margin."""
+    state = tl.program_id(0).to(tl.int64)
+    latest = tl.load(amax + state)
+    held = (latest == 0.0) & HOLD_ON_ZERO
+    largest = tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, h, BLOCK):
+        slot = start + tl.arange(0, BLOCK)
+        here = history + state * h + slot
+        kept = tl.load(here, slot < h, 0.0)
+        largest = tl.maximum(largest, tl.where(slot == 0, latest, kept))
+        rotated = tl.where(slot == h - 1, latest, tl.load(here + 1, slot + 1 < h, 0.0))
+        entry = tl.where(slot == 0, 0.0, tl.where(held, kept, rotated))
+        # The new history may be the old one's memory.
+        tl.debug_barrier()
+        tl.store(new_history + state * h + slot, entry, slot < h)
+    chosen = tl.max(largest) if WHOLE_HISTORY else latest
+    target = as_float(tl.full((), TARGET_BITS, tl.int32))
+    updated = tl.minimum(tl.div_rn(target, chosen), scales.FMAX)
+    keep = held | ~scales.is_usable(chosen)
+    tl.store(new_multiplier + state, tl.where(keep, tl.load(multiplier + state), updated))
