@@ -3,7 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from ferrule.core.devices import Backend, Device, backend
+from ferrule.core.devices import Backend, Device, backend, device
 from ferrule.core.dtypes import DType, dtype
 from ferrule.core.errors import (
     CheckpointError,
@@ -20,6 +20,7 @@ from ferrule.kernels.registry import kernel, kernel_name, lookup, op_names
 if _typing.TYPE_CHECKING:
     from ferrule import cuda, testing
     from ferrule.cuda.errors import CudaError, NcclError
+    from ferrule.frameworks.exchange import to
     from ferrule.kernels.cpp import cpp
     from ferrule.kernels.iree import iree
     from ferrule.kernels.library import load
@@ -45,6 +46,7 @@ __all__ = [
     "backend",
     "cpp",
     "cuda",
+    "device",
     "dtype",
     "iree",
     "kernel",
@@ -54,6 +56,7 @@ __all__ = [
     "op_names",
     "testing",
     "tilelang",
+    "to",
     "triton",
 ]
 
@@ -68,6 +71,7 @@ _LAZY: dict[str, str] = {
     "tilelang": "ferrule.kernels.tilelang",
     "cpp": "ferrule.kernels.cpp",
     "load": "ferrule.kernels.library",
+    "to": "ferrule.frameworks.exchange",
 }
 
 
