@@ -1,5 +1,12 @@
+import os
+import tempfile
+
 import pytest
 from support import SHARED
+
+# Compiled kernels go to a folder of this run, so that no test depends on an earlier one.
+_CACHE = tempfile.TemporaryDirectory(prefix="ferrule-tests-")
+os.environ.setdefault("FERRULE_CACHE_DIR", _CACHE.name)
 
 
 @pytest.fixture(scope="session")

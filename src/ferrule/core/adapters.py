@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Final, NamedTuple, Protocol
 
 from ferrule.core.errors import Error, SignatureError
-from ferrule.core.tracing import traced_as_constant
+from ferrule.core.tracing import traceable_namespace, traced_as_constant
 
 if TYPE_CHECKING:
     import numpy as np
@@ -54,6 +54,9 @@ class Adapter(Protocol):
 
     def stop_gradient(self, array: Any) -> Any: ...
 
+    def straight_through(self, array: Any, function: Callable[[Any], Any]) -> Any:
+        """`function(array)`, of the same shape and type, with the gradient of the identity."""
+
     def to_numpy(self, array: Any) -> np.ndarray[Any, Any]:
         """The values on the host. Packed types come as uint8, with the last axis divided."""
 
@@ -69,28 +72,39 @@ _FRAMEWORKS: Final[dict[str, tuple[tuple[str, str], ...]]] = {
     "jax": (("jax", "Array"), ("jax", "Tracer"), ("jaxlib", "ArrayImpl")),
     "paddle": (("paddle", "Tensor"), ("paddle", "Value")),
 }
-_BY_CLASS: Final[dict[type, Adapter | None]] = {}
+_NAME_OF_CLASS: Final[dict[type, str]] = {}
+_LOADED: Final = traceable_namespace()
 
 
 @traced_as_constant
-def adapter_named(name: str) -> Adapter:
-    """Imports the adapter, and with it the framework."""
+def _load(name: str) -> str:
     if name not in _FRAMEWORKS:
         known = ", ".join(n for n in _FRAMEWORKS if n != "raw")
         raise Error(f"unknown framework {name!r}; there are {known}")
-    return importlib.import_module(f"ferrule.frameworks.{name}")
+    setattr(_LOADED, name, importlib.import_module(f"ferrule.frameworks.{name}"))
+    return name
 
 
 @traced_as_constant
-def adapter_of_class(cls: type) -> Adapter | None:
-    """The adapter for arrays of this class, or None. Classes are told by name, with no import."""
+def _load_for_class(cls: type) -> str:
     try:
-        return _BY_CLASS[cls]
+        return _NAME_OF_CLASS[cls]
     except KeyError:
         bases = {(base.__module__.partition(".")[0], base.__name__) for base in cls.__mro__}
-    name = next((n for n, classes in _FRAMEWORKS.items() if bases.intersection(classes)), None)
-    found = _BY_CLASS[cls] = None if name is None else adapter_named(name)
-    return found
+    name = next((n for n, classes in _FRAMEWORKS.items() if bases.intersection(classes)), "")
+    _NAME_OF_CLASS[cls] = name and _load(name)
+    return name
+
+
+def adapter_named(name: str) -> Adapter:
+    """Imports the adapter, and with it the framework."""
+    return getattr(_LOADED, _load(name))  # type: ignore[no-any-return]
+
+
+def adapter_of_class(cls: type) -> Adapter | None:
+    """The adapter for arrays of this class, or None. Classes are told by name, with no import."""
+    name = _load_for_class(cls)
+    return getattr(_LOADED, name) if name else None
 
 
 def adapter_for(array: Any, name: str = "the argument") -> Adapter:

@@ -192,8 +192,6 @@ def _from_dlpack(code: int, bits: int, count: int) -> DType | None:
 
 
 def _find(value: Any, system: str | None) -> DType | None:
-    if isinstance(value, DType):
-        return value
     if isinstance(value, str):
         if system == "safetensors":
             return next((d for d in DTYPES if value and column(d, system) == value.upper()), None)
@@ -225,12 +223,19 @@ def _find(value: Any, system: str | None) -> DType | None:
     return None
 
 
-_RECENT: Final[dict[tuple[type, Any, str | None], DType]] = {}
+_RECENT: Final[dict[tuple[type, Any, str | None], str]] = {}
+
+
+def dtype(value: Any, system: str | None = None, default: Any = _REQUIRED) -> DType:
+    """The type that `value` means: any framework's dtype, a name, or a number of `system`."""
+    if type(value) is DType:
+        return value
+    name = _name_of(value, system, default is _REQUIRED)
+    return getattr(DType, name) if name else default  # type: ignore[no-any-return]
 
 
 @traced_as_constant
-def dtype(value: Any, system: str | None = None, default: Any = _REQUIRED) -> DType:
-    """The type that `value` means: any framework's dtype, a name, or a number of `system`."""
+def _name_of(value: Any, system: str | None, required: bool) -> str:
     key = (type(value), value, system)
     try:
         return _RECENT[key]
@@ -238,10 +243,10 @@ def dtype(value: Any, system: str | None = None, default: Any = _REQUIRED) -> DT
         found = _find(value, system and _known_system(system))
     if found is not None:
         if len(_RECENT) < 1024:
-            _RECENT[key] = found
-        return found
-    if default is not _REQUIRED:
-        return default  # type: ignore[no-any-return]
+            _RECENT[key] = found.name
+        return found.name
+    if not required:
+        return ""
     shown = repr(value) if len(repr(value)) < 80 else f"a {type(value).__name__}"
     where = f" in {system}" if system else ""
     raise DTypeError(f"{shown} is no known dtype{where}; `ferrule dtypes` lists them")

@@ -17,6 +17,8 @@ from ferrule.core.signature import Array, Scalar, Signature
 
 Vjp = Callable[[tuple[Any, ...], tuple[Any, ...], tuple[Any, ...]], Any]
 
+_REAL: Final = (int, float, np.integer, np.floating)
+
 #: By name, which is all that a tracer or a stored program can carry.
 OPERATIONS: Final[dict[str, Operation]] = {}
 
@@ -29,12 +31,15 @@ class Operation:
         name: str,
         signature: Signature,
         plan: Any,
+        choose: Callable[[Device, Mapping[str, DType]], object],
         resolve: Callable[[Device, Mapping[str, DType]], object],
     ) -> None:
         self.name = name
         self.signature = signature
         self.plan = plan
-        #: Readies the implementation for a device and types, or raises; for use while tracing.
+        #: For use while tracing: raises if no implementation serves a device and types.
+        self.choose = choose
+        #: Also compiles or loads that implementation.
         self.resolve = resolve
         self.vjp: Vjp | None = None
         self.label = signature.short_name
@@ -171,19 +176,20 @@ class Operation:
         return arrays
 
     def _scalar(self, parameter: Scalar, value: Any) -> Any:
-        kind = parameter.kind
+        # torch.compile may pass symbols for numbers; only an int stays one.
+        kind, symbol = parameter.kind, type(value).__name__
         if kind == "dtype":
             return dtype(value)
         if kind == "str" and isinstance(value, str) and "\0" not in value:
             return str(value)
-        if isinstance(value, (bool, np.bool_)):
+        if isinstance(value, (bool, np.bool_)) or symbol == "SymBool":
             if kind == "bool":
                 return bool(value)
-        elif kind == "int" and (type(value) is int or type(value).__name__ == "SymInt"):
+        elif kind == "int" and (type(value) is int or symbol == "SymInt"):
             return value
         elif kind == "int" and isinstance(value, numbers.Integral):
             return int(value)
-        elif kind == "float" and isinstance(value, (int, float, np.integer, np.floating)):
+        elif kind == "float" and (isinstance(value, _REAL) or symbol in ("SymInt", "SymFloat")):
             return float(value)
         hint = "; scalars are static, so declare an array" if adapter_of_class(type(value)) else ""
         raise DTypeError(

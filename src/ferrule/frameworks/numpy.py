@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Final, cast
 
 import numpy as np
@@ -70,6 +70,10 @@ def bitcast(array: Any, dtype: DType) -> Any:
 
 def stop_gradient(array: Any) -> Any:
     return array
+
+
+def straight_through(array: Any, function: Callable[[Any], Any]) -> Any:
+    return function(array)
 
 
 def to_numpy(array: Any) -> np.ndarray[Any, Any]:

@@ -37,6 +37,7 @@ def call(operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 register = plain.register
 stop_gradient = plain.stop_gradient
+straight_through = plain.straight_through
 
 
 def reshape(array: RawArray, shape: Sequence[Any]) -> RawArray:

@@ -44,7 +44,8 @@ class Kernel:
         name = f"{signature.name}__{_forced.name}" if _forced else signature.name
         explain = functools.partial(native_error, signature.name)
         self._plan = make_plan(name, signature, self._resolve, explain)
-        self._operation = Operation(name, signature, self._plan, self._resolve_on)
+        choose = functools.partial(self._implementations.choose, forced=_forced)
+        self._operation = Operation(name, signature, self._plan, choose, self._resolve_on)
         self._operation.vjp = _base._operation.vjp if _base else None
         self._variants[_forced] = self
 
@@ -124,7 +125,8 @@ class Kernel:
         adapter_named(framework).register(self._operation)
 
     def __repr__(self) -> str:
-        return f"<ferrule kernel {self._signature}{f' using {self._forced.name}' if self._forced else ''}>"
+        forced = f" using {self._forced.name}" if self._forced else ""
+        return f"<ferrule kernel {self._signature}{forced}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         # By name, as functions are: copying or saving a model must not copy its kernels.

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import difflib
 import functools
-import inspect
 import os
 import re
+import sys
 import threading
 from collections.abc import Iterable, Mapping
 from typing import Final
@@ -14,11 +13,12 @@ from typing import Final
 from ferrule.core.errors import Code, Error, SignatureError
 from ferrule.core.extras import require
 from ferrule.core.signature import parse
-from ferrule.core.tracing import traced_as_constant
+from ferrule.core.tracing import traceable_namespace, traced_as_constant
 from ferrule.kernels.kernel import Kernel
 
 _LOCK: Final = threading.RLock()
 _KERNELS: Final[dict[str, Kernel]] = {}
+_TRACEABLE: Final = traceable_namespace()
 _ALIASES: Final[dict[str, str]] = {}
 #: Where each kernel and alias was first declared.
 _ORIGINS: Final[dict[str, str]] = {}
@@ -44,7 +44,9 @@ def kernel(signature: str, *, aliases: Iterable[str] = ()) -> Kernel:
                 raise _taken(alias, "a kernel")
             if _ALIASES.get(alias, parsed.name) != parsed.name:
                 raise _taken(alias, f"an alias of {_ALIASES[alias]}")
-        declared = _KERNELS[parsed.name] = known or Kernel(parsed)
+        declared = known or Kernel(parsed)
+        setattr(_TRACEABLE, parsed.name, declared)
+        _KERNELS[parsed.name] = declared
         declared._aliases = tuple(dict.fromkeys((*declared._aliases, *aliases)))
         _ALIASES.update(dict.fromkeys(aliases, parsed.name))
         for name in (parsed.name, *aliases):
@@ -52,15 +54,21 @@ def kernel(signature: str, *, aliases: Iterable[str] = ()) -> Kernel:
         return declared
 
 
-@traced_as_constant
 def lookup(name: str) -> Kernel:
     """The kernel with this name or alias."""
-    found = _KERNELS.get(_ALIASES.get(name, name))
-    if found is None:
+    return getattr(_TRACEABLE, _declared_name(name))  # type: ignore[no-any-return]
+
+
+@traced_as_constant
+def _declared_name(name: str) -> str:
+    name = _ALIASES.get(name, name)
+    if name not in _KERNELS:
+        import difflib
+
         close = difflib.get_close_matches(str(name), [*_KERNELS, *_ALIASES], n=3)
         hint = f"; did you mean {' or '.join(close)}?" if close else ""
         raise Error(f"no kernel named {name} is declared{hint}", code=Code.NOT_FOUND)
-    return found
+    return name
 
 
 def kernel_name(operator: str, system: str = "ferrule") -> str:
@@ -97,7 +105,7 @@ def _taken(name: str, what: str) -> SignatureError:
 
 def _caller() -> str:
     """The innermost line outside this package."""
-    frame = inspect.currentframe()
-    while frame and frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "an unknown place"
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -1,0 +1,76 @@
+"""JAX. Every call, eager or traced, is an XLA custom call into the native handler."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from ferrule.core.errors import Code, DeviceError, Error
+from ferrule.core.operation import Operation, Vjp, bare
+from ferrule.frameworks.jax.arrays import (
+    ADAPTER,
+    bitcast,
+    describe,
+    from_numpy,
+    reshape,
+    to_numpy,
+    transpose,
+)
+from ferrule.frameworks.jax.custom_call import Call
+from ferrule.frameworks.jax.transforms import differentiable
+
+__all__ = ["bitcast", "describe", "from_numpy", "reshape", "to_numpy", "transpose"]
+
+name = "jax"
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled(static: Call, vjp: Vjp | None) -> Any:
+    """`vjp` is in the key because JAX keeps the gradients that it has traced."""
+    function = differentiable(static)
+
+    def kernel(*operands: Any) -> Any:
+        return bare(function(*operands))
+
+    kernel.__name__ = kernel.__qualname__ = static.operation.label
+    return jax.jit(kernel, inline=True)
+
+
+def call(operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    values, out = operation.arrange(ADAPTER, args, kwargs)
+    if out is not None:
+        raise Error(
+            f"{operation.label}: JAX arrays cannot be written, so out= is not supported",
+            code=Code.UNIMPLEMENTED,
+        )
+    operands = [values[i] for i in operation.array_positions if values[i] is not None]
+    try:
+        return _compiled(Call.of(operation, values), operation.vjp)(*operands)
+    except ValueError as error:
+        if "incompatible devices" not in str(error):
+            raise
+        raise DeviceError(
+            f"{operation.label}: the arrays are on different devices. {error}"
+        ) from None
+
+
+def register(operation: Operation) -> None:
+    """Importing this module has registered the one handler, which finds kernels by name."""
+
+
+stop_gradient = jax.lax.stop_gradient
+
+
+def straight_through(array: Any, function: Callable[[Any], Any]) -> Any:
+    return _pass_gradient(array, function(stop_gradient(array)))
+
+
+@jax.custom_jvp  # type: ignore[untyped-decorator]
+def _pass_gradient(source: Any, values: Any) -> Any:
+    return values
+
+
+_pass_gradient.defjvp(lambda primals, tangents: (_pass_gradient(*primals), tangents[0]))

@@ -1,0 +1,109 @@
+"""The XLA custom call that enters the native handler (native/call/xla.h)."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any, Final, NamedTuple
+
+import jax
+import numpy as np
+
+from ferrule.core import devices
+from ferrule.core.binding import Binding
+from ferrule.core.dtypes import DType
+from ferrule.core.errors import DTypeError, Error, ShapeError
+from ferrule.core.native import extension
+from ferrule.core.operation import Operation
+from ferrule.core.signature import Array
+from ferrule.frameworks.jax.arrays import ADAPTER, struct_of
+
+TARGET: Final = "ferrule_call"
+for _platform, _handler in extension.xla_handlers().items():
+    jax.ffi.register_ffi_target(TARGET, _handler, platform=_platform)
+
+
+class Call(NamedTuple):
+    """All that is static about a call. Its operands are the arrays that are not None."""
+
+    operation: Operation
+    #: The handler's attributes. Floats are bits, so -0.0 and NaN compare as they should.
+    numbers: tuple[int, ...]
+    text: bytes
+
+    @classmethod
+    def of(cls, operation: Operation, values: Sequence[Any]) -> Call:
+        numbers, text = [], b""
+        for parameter, value in zip(operation.signature.inputs, values, strict=True):
+            if isinstance(parameter, Array):
+                number = int(value is not None)
+            elif parameter.kind == "float":
+                (number,) = struct.unpack("q", struct.pack("d", value))
+            elif parameter.kind in ("str", "dtype"):
+                encoded = str(value).encode()
+                number, text = len(encoded), text + encoded
+            elif not -(2**63) <= (number := int(value)) < 2**63:
+                raise ShapeError(f"{operation.label}: {parameter.name} overflows 64 bits")
+            numbers.append(number)
+        return cls(operation, tuple(numbers), text)
+
+    @property
+    def positions(self) -> list[int]:
+        """Where each operand stands among the arguments."""
+        return [i for i in self.operation.array_positions if self.numbers[i]]
+
+    def values(self, operands: Sequence[Any]) -> list[Any]:
+        """One value per argument."""
+        values, arrays, text = list[Any](), iter(operands), self.text
+        for parameter, number in zip(self.operation.signature.inputs, self.numbers, strict=True):
+            if isinstance(parameter, Array):
+                values.append(next(arrays) if number else None)
+            elif parameter.kind == "float":
+                values += struct.unpack("d", struct.pack("q", number))
+            elif parameter.kind in ("str", "dtype"):
+                word, text = text[:number].decode(), text[number:]
+                values.append(word if parameter.kind == "str" else DType[word])
+            else:
+                values.append(bool(number) if parameter.kind == "bool" else number)
+        return values
+
+    def bind(self, operands: Sequence[Any]) -> Binding:
+        return self.operation.bind(ADAPTER, self.values(operands))
+
+
+def _prepare(operation: Operation, types: Mapping[str, DType]) -> None:
+    """Compiles the implementation while tracing, so that its errors keep their classes.
+
+    A trace does not know where it will run: any platform that has an implementation will do.
+    """
+    errors = []
+    for placed in (jax.local_devices()[0], jax.local_devices(backend="cpu")[0]):
+        try:
+            operation.resolve(devices.device(placed), types)
+        except Error as error:
+            errors.append(error)
+        else:
+            return
+    raise errors[0]
+
+
+def emit(call: Call, *operands: Any) -> tuple[Any, ...]:
+    """The `mut` arrays and the outputs, from operands that lie whole on one device."""
+    operation = call.operation
+    binding = call.bind(operands)
+    written = [call.positions.index(position) for position in operation.mut_positions]
+    results = [jax.ShapeDtypeStruct(operands[i].shape, operands[i].dtype) for i in written]
+    for output, spec in zip(operation.signature.outputs, binding.outputs, strict=True):
+        try:
+            results.append(struct_of(spec))
+        except DTypeError as error:
+            raise DTypeError(f"{operation.label}: cannot return {output.name}: {error}") from None
+    _prepare(operation, binding.types)
+    arrays = jax.ffi.ffi_call(
+        TARGET,
+        results,
+        input_output_aliases={operand: result for result, operand in enumerate(written)},
+        has_side_effect=not written and not operation.output_count,
+    )(*operands, kernel=operation.name, text=call.text, values=np.array(call.numbers, np.int64))
+    kept = [True] * len(written) + [not output.scratch for output in operation.signature.outputs]
+    return tuple(array for array, keep in zip(arrays, kept, strict=True) if keep)
