@@ -18,7 +18,7 @@ from ferrule.kernels.kernel import Kernel
 from ferrule.kernels.registry import kernel, kernel_name, lookup, op_names
 
 if _typing.TYPE_CHECKING:
-    from ferrule import cuda, testing
+    from ferrule import cuda, recipes, testing
     from ferrule.cuda.errors import CudaError, NcclError
     from ferrule.frameworks.exchange import to
     from ferrule.kernels.cpp import cpp
@@ -26,6 +26,9 @@ if _typing.TYPE_CHECKING:
     from ferrule.kernels.library import load
     from ferrule.kernels.tilelang import tilelang
     from ferrule.kernels.triton import triton
+    from ferrule.quant.form import Layout, scale_shape
+    from ferrule.quant.quantized import Quantized, dequantize
+    from ferrule.quant.quantizing import amax, fake_quantize, quantize
 
 __version__ = "0.1.0"
 
@@ -40,20 +43,28 @@ __all__ = [
     "DeviceError",
     "Error",
     "Kernel",
+    "Layout",
     "NcclError",
+    "Quantized",
     "ShapeError",
     "SignatureError",
+    "amax",
     "backend",
     "cpp",
     "cuda",
+    "dequantize",
     "device",
     "dtype",
+    "fake_quantize",
     "iree",
     "kernel",
     "kernel_name",
     "load",
     "lookup",
     "op_names",
+    "quantize",
+    "recipes",
+    "scale_shape",
     "testing",
     "tilelang",
     "to",
@@ -62,6 +73,14 @@ __all__ = [
 
 #: Public names that are imported on first use, and their modules. A submodule names itself.
 _LAZY: dict[str, str] = {
+    "Layout": "ferrule.quant.form",
+    "scale_shape": "ferrule.quant.form",
+    "Quantized": "ferrule.quant.quantized",
+    "dequantize": "ferrule.quant.quantized",
+    "amax": "ferrule.quant.quantizing",
+    "fake_quantize": "ferrule.quant.quantizing",
+    "quantize": "ferrule.quant.quantizing",
+    "recipes": "ferrule.recipes",
     "cuda": "ferrule.cuda",
     "CudaError": "ferrule.cuda.errors",
     "NcclError": "ferrule.cuda.errors",

@@ -1,0 +1,29 @@
+"""The quantization recipes and their presets."""
+
+from ferrule.quant.delayed import DelayedState
+from ferrule.quant.recipes import (
+    MX,
+    NVFP4,
+    PRESETS,
+    Blockwise,
+    Cast,
+    Current,
+    Delayed,
+    Recipe,
+    from_scaling_mode,
+    resolve,
+)
+
+__all__ = [
+    "MX",
+    "NVFP4",
+    "PRESETS",
+    "Blockwise",
+    "Cast",
+    "Current",
+    "Delayed",
+    "DelayedState",
+    "Recipe",
+    "from_scaling_mode",
+    "resolve",
+]
