@@ -27,6 +27,7 @@ if _typing.TYPE_CHECKING:
     from ferrule.kernels.tilelang import tilelang
     from ferrule.kernels.triton import triton
     from ferrule.quant.form import Layout, scale_shape
+    from ferrule.quant.linear import linear
     from ferrule.quant.quantized import Quantized, dequantize
     from ferrule.quant.quantizing import amax, fake_quantize, quantize
 
@@ -59,6 +60,7 @@ __all__ = [
     "iree",
     "kernel",
     "kernel_name",
+    "linear",
     "load",
     "lookup",
     "op_names",
@@ -73,6 +75,7 @@ __all__ = [
 
 #: Public names that are imported on first use, and their modules. A submodule names itself.
 _LAZY: dict[str, str] = {
+    "linear": "ferrule.quant.linear",
     "Layout": "ferrule.quant.form",
     "scale_shape": "ferrule.quant.form",
     "Quantized": "ferrule.quant.quantized",
