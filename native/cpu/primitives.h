@@ -1,0 +1,111 @@
+// The loops that are built once per instruction set. Everything else is built once, and reaches
+// them through this table.
+//
+// This header holds data only. An inline function here would be compiled with AVX-512 in one
+// object, and the linker could choose that copy for all.
+#ifndef FERRULE_CPU_PRIMITIVES_H_
+#define FERRULE_CPU_PRIMITIVES_H_
+
+#include "spec.h"
+
+namespace ferrule::cpu {
+
+// Arrays of maxima, multipliers, factors and scale codes may be read and written this many entries
+// past their end. The tensors themselves never are.
+constexpr int64_t kSlack = 64;
+
+// A rectangle to read. `count` elements of each row are used, and pitches count bytes.
+struct Source {
+  const char* data;
+  int64_t pitch, rows, count;
+  // From each byte to one that is needed soon, and is prefetched. Any distance is harmless.
+  int64_t ahead;
+};
+
+struct Target {
+  char* data;
+  int64_t pitch;
+};
+
+// Element i of row r takes values[r * pitch + (i >> shift)]. `shift` is kPerElement, or at least 4.
+struct Factors {
+  const float* values;
+  int64_t pitch;
+  int shift;
+};
+constexpr int kPerElement = 0;
+constexpr int kPerRow = 63;
+
+// Stochastic rounding. `counter` is the first element's index plus the first key.
+struct Noise {
+  uint32_t counter, per_row, key;
+};
+
+struct Coding {
+  Element element;
+  Factors factors;
+  bool packed;  // Two codes to a byte, the first in the low nibble.
+};
+
+// As `Measurement` in error.py.
+struct Sums {
+  double signal, noise, worst, skipped;
+};
+
+// For one wide type. Maxima skip NaN.
+struct WidePrimitives {
+  float (*amax)(const void* x, int64_t count);
+  // One per `block` neighbours: 16, 32, 64 or 128. The last block may be partial.
+  void (*block_maxima)(const void* x, int64_t count, int block, float* maxima);
+  // Raises maxima[i] to the maximum of column i.
+  void (*column_maxima)(const Source& x, float* maxima);
+  // Improve what choose_scales gave, for blocks along a row or down columns.
+  void (*search_blocks)(const Scaling&, const void* x, int64_t count, int block,
+                        const float* maxima, uint32_t* scales, float* multipliers);
+  void (*search_columns)(const Scaling&, const Source& x, bool square, const float* maxima,
+                         uint32_t* scales, float* multipliers);
+  // `noise` is null for rounding to nearest.
+  void (*encode)(const Source& x, const Coding&, const Noise* noise, Target codes);
+  void (*decode)(const Source& codes, const Coding&, Target y);
+  // Fills `y` with zeros up to a whole vector.
+  void (*widen)(const void* x, int64_t count, float* y);
+};
+
+// The tallest rectangle that `transpose` takes.
+constexpr int64_t kMaxTransposeRows = 512;
+
+struct Primitives {
+  WidePrimitives wide[3];  // In the order of Wide.
+
+  // A scale is held in 32 bits: a byte code, or the bits of a float32.
+  void (*choose_scales)(const Scaling&, const float* maxima, int64_t count, uint32_t* scales,
+                        float* multipliers);
+  void (*narrow_scales)(const uint32_t* scales, int64_t count, char* bytes);
+  // From scales as they are stored.
+  void (*scale_factors)(const Scaling&, const char* scales, int64_t count, float* factors);
+
+  void (*copy)(const Source& bytes, Target to);
+  // The sources of these four have slack on both axes.
+  // Each pair of neighbours in a row becomes one byte.
+  void (*pack_columns)(const Source& codes, Target to);
+  // Each pair of rows becomes one, and back. `to` has slack, and may be the source when packing.
+  void (*pack_rows)(const Source& codes, Target to);
+  void (*unpack_rows)(const Source& packed, Target to);
+  // With `stream`, aligned lines of `to` bypass the cache.
+  void (*transpose)(const Source& bytes, Target to, bool stream);
+
+  // Adds in an order that is the same everywhere. `count` is a multiple of kSlack.
+  Sums (*measure)(const float* x, const float* y, int64_t count);
+
+  // The benchmark's limits. `bytes` is that of the wide array, `ratio` is 2 or 4, and `second` may
+  // be null.
+  uint8_t (*limit_read)(const char* wide, int64_t bytes);
+  void (*limit_narrow)(const char* wide, int64_t bytes, int ratio, char* first, char* second);
+  void (*limit_widen)(const char* narrow, int64_t bytes, int ratio, char* wide);
+};
+
+extern const Primitives kAvx512, kAvx2, kNeon, kPortable;
+
+}  // namespace ferrule::cpu
+
+#endif  // FERRULE_CPU_PRIMITIVES_H_

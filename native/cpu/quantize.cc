@@ -1,0 +1,288 @@
+// Quantizes tile by tile. A tile is read in strips that stay in the cache while each side takes
+// its maxima, chooses its scales and encodes. Transposed codes and all block scales wait in the
+// thread's own buffers until the tile is done, and then leave in long runs.
+#include <cstring>
+#include <vector>
+
+#include "mix.h"
+#include "scale_grid.h"
+
+namespace ferrule::cpu {
+namespace {
+
+constexpr int64_t kStripBytes = 16 << 10;
+// A longer row is not one thread's work, so its maximum is taken beforehand.
+constexpr int64_t kLongestRow = 1 << 17;
+// From this size, an output would only push the input out of the cache.
+constexpr int64_t kStreamedBytes = 4 << 20;
+
+struct Output {
+  const Side* side;
+  Array data;
+  ScaleGrid grid;
+  // The multipliers of blocks that span an axis, or null where each strip chooses its own.
+  const float* given;
+  std::vector<float> storage;
+};
+
+struct EncodingRoom {
+  Buffer<float> maxima, column_maxima, multipliers;
+  Buffer<uint32_t> scales;
+  Buffer<char> tile_scales[2], codes;
+};
+
+class Quantizer {
+ public:
+  explicit Quantizer(const Call& call)
+      : call_(call),
+        loops_(call.loops),
+        wide_(call.wide()),
+        scaling_(call.spec.scaling),
+        x_(call.arrays[0]),
+        per_byte_(codes_per_byte(scaling_.element)),
+        scale_bytes_(has_byte_scales(scaling_.kind) ? 1 : sizeof(float)),
+        sides_(call.spec.side_count) {
+    const Array* next = read_inputs(call.arrays + 1);
+    for (int i = 0; i < sides_; ++i) {
+      Output& output = outputs_[i];
+      output.side = &call.spec.sides[i];
+      output.data = *next++;
+      output.given = &multiplier_;
+      if (!has_blocks(scaling_.kind)) continue;
+      output.given = nullptr;
+      output.grid = ScaleGrid(loops_, *output.side, {x_.rows, x_.columns}, *next++);
+    }
+    const Side& last = *outputs_[sides_ - 1].side;
+    shares_codes_ = sides_ == 2 && last.block.rows == last.block.columns;
+    choose_tiles(last);
+  }
+
+  void run() {
+    if (has_blocks(scaling_.kind)) {
+      for (int i = 0; i < sides_; ++i) outputs_[i].grid.clear_padding();
+      scale_whole_lines();
+    }
+    for_each_tile({x_.rows, x_.columns}, tile_,
+                  [this](const Rectangle& tile, const Rectangle& next) { do_tile(tile, next); });
+    if (scaling_.kind == Kind::kDelayed) {
+      *floats(call_.arrays[call_.count - 2]) = 1 / multiplier_;
+      *floats(call_.arrays[call_.count - 1]) = amax_;
+    }
+  }
+
+ private:
+  const Array* read_inputs(const Array* next) {
+    if (scaling_.kind == Kind::kCurrent || scaling_.kind == Kind::kDelayed) {
+      multiplier_ = *floats(*next++);
+    } else if (scaling_.kind == Kind::kNvfp4) {
+      scaling_.tensor = *floats(*next++);
+      const float multiplier = global_multiplier(scaling_, scaling_.tensor);
+      scaling_.to_scale = multiplier * (1 / scaling_.element.max);
+      scaling_.global_scale = 1 / multiplier;
+    }
+    if (call_.spec.stochastic) {
+      uint32_t seed[2] = {};
+      std::memcpy(seed, next->data, next->item_bytes);
+      noise_.counter = mix(seed[0] + 0x9E3779B9u, mix(seed[1], 0));
+      noise_.key = mix(seed[1] + 0x85EBCA6Bu, noise_.counter);
+      ++next;
+    }
+    return next;
+  }
+
+  void choose_tiles(const Side& last) {
+    const int64_t strip = kStripBytes / x_.item_bytes;
+    if (!last.transposed && !has_blocks(scaling_.kind)) {
+      x_ = flattened(x_);
+      outputs_[0].data = flattened(outputs_[0].data);
+      strip_rows_ = 1;
+      tile_ = {1, strip};
+    } else if (!last.transposed && last.block.rows == 1) {
+      whole_rows_ = last.block.columns == kWhole && x_.columns > 0 && x_.columns <= kLongestRow;
+      const int64_t width = whole_rows_ ? x_.columns : even_width(x_.columns, strip);
+      strip_rows_ = cdiv(strip, 2 * align(width, 16));
+      tile_ = {strip_rows_ * (width > 2 * strip ? 1 : 16), width};
+    } else {
+      strip_rows_ = std::max<int64_t>(last.block.rows, 16);
+      tile_ = {kLargestBlock, even_width(x_.columns, 512)};
+    }
+  }
+
+  // Blocks that are whole rows or columns get their scales before any tile.
+  void scale_whole_lines() {
+    float* maxima[2] = {};  // Of rows, and of columns.
+    for (int i = 0; i < sides_ && !whole_rows_; ++i) {
+      Output& output = outputs_[i];
+      const Extent block = output.side->block, cells = output.grid.cells();
+      if (block.rows != kWhole && block.columns != kWhole) continue;
+      output.storage.resize(cells.rows * cells.columns + kSlack);
+      output.given = maxima[block.rows == kWhole] = output.storage.data();
+    }
+    if (!maxima[0] && !maxima[1]) return;
+    line_maxima(call_, x_, maxima[0], maxima[1]);
+    for (int i = 0; i < sides_; ++i) {
+      Output& output = outputs_[i];
+      const Extent cells = output.grid.cells();
+      float* const values = output.storage.data();
+      std::vector<uint32_t> scales(output.storage.size());
+      loops_.choose_scales(scaling_, values, cells.rows * cells.columns, scales.data(), values);
+      output.grid.write({0, 0, cells.rows, cells.columns}, reinterpret_cast<char*>(scales.data()));
+    }
+  }
+
+  void do_tile(const Rectangle& tile, const Rectangle& next) {
+    thread_local EncodingRoom own;
+    EncodingRoom& room = own;
+    const Output& last = outputs_[sides_ - 1];
+    const bool transposed = last.side->transposed;
+    const Target codes =
+        transposed ? take_rectangle(room.codes, tile.rows, tile.columns) : Target{};
+    // A side that shares the codes of the last one needs no work of its own.
+    const int first_side = shares_codes_ ? 1 : 0;
+    char* scales[2] = {};
+    for (int i = first_side; i < sides_; ++i) {
+      const int64_t blocks = cells_of(tile, outputs_[i].side->block).size();
+      if (!outputs_[i].given) scales[i] = room.tile_scales[i].take(blocks * scale_bytes_);
+    }
+
+    for (int64_t first = 0; first < tile.rows; first += strip_rows_) {
+      const Rectangle strip = tile.strip(first, strip_rows_);
+      Source x = source_of(place(x_, strip.row, strip.column), strip.rows, strip.columns);
+      x.ahead = first + strip_rows_ < tile.rows ? strip_rows_ * x.pitch
+                                                : (next.row - strip.row) * x.pitch +
+                                                      (next.column - tile.column) * x_.item_bytes;
+      if (scaling_.kind == Kind::kDelayed) raise_amax(x);
+      for (int i = first_side; i < sides_; ++i) {
+        const Output& output = outputs_[i];
+        const Extent block = output.side->block;
+        const Rectangle blocks = cells_of(strip, block);
+        const int64_t done = (blocks.row - cells_of(tile, block).row) * blocks.columns;
+        const float* const multipliers =
+            output.given ? output.given + blocks.row + blocks.column
+                         : scale_strip(x, block, blocks, room, scales[i] + done * scale_bytes_);
+        encode(x, strip, output, multipliers,
+               output.side->transposed ? below(codes, first) : place_of(output, strip));
+      }
+    }
+
+    if (shares_codes_) {
+      const auto put = per_byte_ == 2 ? loops_.pack_columns : loops_.copy;
+      put(source_of(codes, tile.rows, tile.columns), place_of(outputs_[0], tile));
+      scales[0] = scales[1];
+    }
+    if (transposed) write_transposed(codes, tile, last.data);
+    for (int i = 0; i < sides_; ++i) {
+      if (!scales[i]) continue;
+      outputs_[i].grid.write_blocks(cells_of(tile, outputs_[i].side->block), scales[i]);
+    }
+  }
+
+  Target place_of(const Output& output, const Rectangle& area) const {
+    return place(output.data, area.row, area.column / per_byte_);
+  }
+
+  void raise_amax(const Source& x) {
+    for (int64_t row = 0; row < x.rows; ++row) {
+      raise_to(amax_, wide_.amax(x.data + row * x.pitch, x.count));
+    }
+  }
+
+  // Stores the scales of a strip's blocks, and returns their multipliers.
+  const float* scale_strip(const Source& x, Extent block, const Rectangle& blocks,
+                           EncodingRoom& room, char* stored) const {
+    const int64_t count = blocks.size();
+    float* const maxima = room.maxima.take(count);
+    float* const multipliers = room.multipliers.take(count);
+    uint32_t* const scales = room.scales.take(count);
+    if (block.rows != 1) {
+      tall_maxima(x, block.columns, maxima, room);
+    } else {
+      for_each_line(x, block.columns, [&](const char* line, int64_t length, int64_t at) {
+        if (block.columns == kWhole) {
+          maxima[at] = wide_.amax(line, length);
+        } else {
+          wide_.block_maxima(line, length, block.columns, maxima + at);
+        }
+      });
+    }
+    loops_.choose_scales(scaling_, maxima, count, scales, multipliers);
+    if (scaling_.rule == Rule::kSearch) search(x, block, maxima, scales, multipliers);
+    if (scale_bytes_ == 1) {
+      loops_.narrow_scales(scales, count, stored);
+    } else {
+      std::memcpy(stored, scales, count * sizeof(float));
+    }
+    return multipliers;
+  }
+
+  // Calls `body(line, length, first_block)` for each row, or once if the rows are one run of
+  // blocks.
+  template <typename Body>
+  void for_each_line(const Source& x, int64_t width, const Body& body) const {
+    const int64_t across = cells_along(x.count, width);
+    if (x.count == x_.columns && across * width == x.count) {
+      return body(x.data, x.rows * x.count, 0);
+    }
+    for (int64_t row = 0; row < x.rows; ++row) body(x.data + row * x.pitch, x.count, row * across);
+  }
+
+  // For a strip that is one block high.
+  void tall_maxima(const Source& x, int64_t width, float* maxima, EncodingRoom& room) const {
+    float* const columns = width == 1 ? maxima : room.column_maxima.take(x.count);
+    std::fill_n(columns, x.count, 0.0f);
+    wide_.column_maxima(x, columns);
+    if (width != 1) call_.wide(Wide::kFloat32).block_maxima(columns, x.count, width, maxima);
+  }
+
+  void search(const Source& x, Extent block, const float* maxima, uint32_t* scales,
+              float* multipliers) const {
+    if (block.rows != 1) {
+      return wide_.search_columns(scaling_, x, block.columns != 1, maxima, scales, multipliers);
+    }
+    for_each_line(x, block.columns, [&](const char* line, int64_t length, int64_t at) {
+      wide_.search_blocks(scaling_, line, length, block.columns, maxima + at, scales + at,
+                          multipliers + at);
+    });
+  }
+
+  void encode(const Source& x, const Rectangle& strip, const Output& output,
+              const float* multipliers, Target codes) const {
+    const bool in_place = !output.side->transposed;
+    const auto run = [&](int64_t first, int64_t rows, int64_t count, Factors factors) {
+      const int64_t index = (strip.row + first) * x_.columns + strip.column;
+      const Noise noise{noise_.counter + static_cast<uint32_t>(index),
+                        static_cast<uint32_t>(x_.columns), noise_.key};
+      wide_.encode({x.data + first * x.pitch, x.pitch, rows, count, x.ahead},
+                   {scaling_.element, factors, in_place && per_byte_ == 2},
+                   call_.spec.stochastic ? &noise : nullptr, below(codes, first));
+    };
+    for_each_run(strip, output.side->block, multipliers, in_place && x.count == x_.columns, run);
+  }
+
+  void write_transposed(Target codes, const Rectangle& tile, const Array& data) const {
+    if (per_byte_ == 2) loops_.pack_rows(source_of(codes, tile.rows, tile.columns), codes);
+    loops_.transpose(source_of(codes, tile.rows / per_byte_, tile.columns),
+                     place(data, tile.column, tile.row / per_byte_),
+                     size_of(data) >= kStreamedBytes);
+  }
+
+  const Call& call_;
+  const Primitives& loops_;
+  const WidePrimitives& wide_;
+  Scaling scaling_;
+  Array x_;
+  const int64_t per_byte_, scale_bytes_;
+  const int sides_;
+  Output outputs_[2];
+  float multiplier_ = 1, amax_ = 0;
+  Noise noise_{};
+  Extent tile_;
+  int64_t strip_rows_;
+  bool shares_codes_, whole_rows_ = false;
+};
+
+}  // namespace
+
+void quantize(const Call& call) { Quantizer(call).run(); }
+
+}  // namespace ferrule::cpu

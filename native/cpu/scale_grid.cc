@@ -1,0 +1,146 @@
+#include "scale_grid.h"
+
+#include <cstring>
+
+namespace ferrule::cpu {
+namespace {
+
+// Swizzled scales come in tiles of 128 rows by 4 columns.
+constexpr int64_t kTileRows = 128, kTileColumns = 4, kTileBytes = kTileRows * kTileColumns;
+constexpr int64_t kShortLine = 16;
+
+thread_local Buffer<char> transposed_lines;
+
+template <bool Write>
+void move_bytes(char* stored, char* line, int64_t bytes) {
+  std::memcpy(Write ? stored : line, Write ? line : stored, bytes);
+}
+
+// Short lines are many, and a call to memcpy would cost more than the copy.
+template <bool Write>
+void move_line(char* stored, char* line, int64_t bytes) {
+  if (bytes > kShortLine) return move_bytes<Write>(stored, line, bytes);
+  const auto both_ends = [&](int64_t piece) {
+    move_bytes<Write>(stored, line, piece);
+    move_bytes<Write>(stored + bytes - piece, line + bytes - piece, piece);
+  };
+  if (bytes >= 8) return both_ends(8);
+  if (bytes >= 4) return both_ends(4);
+  if (bytes >= 2) return both_ends(2);
+  if (bytes == 1) move_bytes<Write>(stored, line, 1);
+}
+
+template <bool Write>
+void move_swizzled(char* row, uint64_t column, uint64_t end, char* line) {
+  const auto at = [&] { return row + column / kTileColumns * kTileBytes + column % kTileColumns; };
+  for (; column < end && column % kTileColumns; ++column) move_bytes<Write>(at(), line++, 1);
+  for (char* tile = at(); column + kTileColumns <= end; column += kTileColumns) {
+    move_bytes<Write>(tile, line, kTileColumns);
+    tile += kTileBytes;
+    line += kTileColumns;
+  }
+  for (; column < end; ++column) move_bytes<Write>(at(), line++, 1);
+}
+
+Rectangle flipped(const Rectangle& area) {
+  return {area.column, area.row, area.columns, area.rows};
+}
+
+}  // namespace
+
+ScaleGrid::ScaleGrid(const Primitives& loops, const Side& side, Extent matrix, const Array& scales)
+    : loops_(&loops),
+      data_(scales.data),
+      item_bytes_(scales.item_bytes),
+      repeats_(side.cell.rows != side.block.rows         ? side.block.rows
+               : side.cell.columns != side.block.columns ? side.block.columns
+                                                         : 1),
+      used_{cells_along(matrix.rows, side.cell.rows),
+            cells_along(matrix.columns, side.cell.columns)},
+      transposed_(side.scale_transposed),
+      swizzled_(side.swizzled) {
+  if (transposed_) std::swap(used_.rows, used_.columns);
+  padded_ = {align(used_.rows, side.padding.rows), align(used_.columns, side.padding.columns)};
+}
+
+template <bool Write>
+void ScaleGrid::move_lines(const Rectangle& stored, Target lines, int64_t repeats) const {
+  const int64_t pitch = padded_.columns * item_bytes_, bytes = stored.columns * item_bytes_;
+  char* const data = data_;
+  if (!swizzled_ && repeats == 1 && bytes == pitch && lines.pitch == pitch) {
+    return move_line<Write>(data + stored.row * pitch, lines.data, stored.rows * bytes);
+  }
+  const bool swizzled = swizzled_;
+  const int64_t first = stored.column * item_bytes_, count = stored.rows;
+  uint64_t row = stored.row * repeats;
+  for (int64_t line = 0; line < count; ++line, lines.data += lines.pitch) {
+    for (const uint64_t end = row + repeats; row < end; ++row) {
+      if (swizzled) {
+        const uint64_t inside = row % 32 * 16 + row % kTileRows / 32 * kTileColumns;
+        char* const start = data + row / kTileRows * kTileRows * pitch + inside;
+        move_swizzled<Write>(start, first, first + bytes, lines.data);
+      } else {
+        move_line<Write>(data + row * pitch + first, lines.data, bytes);
+      }
+    }
+  }
+}
+
+void ScaleGrid::clear_padding() const {
+  // Padding is less than a tile along each axis, so these zeros serve for any piece.
+  char zeros[kTileRows * sizeof(float)] = {};
+  if (padded_.columns > used_.columns) {
+    const Rectangle right{0, used_.columns, used_.rows, padded_.columns - used_.columns};
+    move_lines<true>(right, {zeros, 0}, 1);
+  }
+  for (int64_t at = 0; padded_.rows > used_.rows && at < padded_.columns; at += kTileRows) {
+    const int64_t width = std::min(kTileRows, padded_.columns - at);
+    move_lines<true>({used_.rows, at, padded_.rows - used_.rows, width}, {zeros, 0}, 1);
+  }
+}
+
+void ScaleGrid::transpose(Target from, Extent extent, Target to) const {
+  for (int64_t row = 0; row < extent.rows; ++row, from.data += from.pitch, to.data += item_bytes_) {
+    if (item_bytes_ == 1) {
+      for (int64_t i = 0; i < extent.columns; ++i) to.data[i * to.pitch] = from.data[i];
+    } else {
+      for (int64_t i = 0; i < extent.columns; ++i) {
+        std::memcpy(to.data + i * to.pitch, from.data + i * sizeof(float), sizeof(float));
+      }
+    }
+  }
+}
+
+void ScaleGrid::read(const Rectangle& cells, char* to) const {
+  const Target dense{to, cells.columns * item_bytes_};
+  if (!transposed_) return move_lines<false>(cells, dense, 1);
+  const Target lines{transposed_lines.take(cells.size() * item_bytes_), cells.rows * item_bytes_};
+  move_lines<false>(flipped(cells), lines, 1);
+  transpose(lines, {cells.columns, cells.rows}, dense);
+}
+
+void ScaleGrid::write(const Rectangle& area, const char* from, int64_t repeats) const {
+  const Target dense{const_cast<char*>(from), area.columns * item_bytes_};
+  if (!transposed_) return move_lines<true>(area, dense, repeats);
+  const Target lines{transposed_lines.take(area.size() * item_bytes_), area.rows * item_bytes_};
+  transpose(dense, {area.rows, area.columns}, lines);
+  move_lines<true>(flipped(area), lines, repeats);
+}
+
+void relayout(const Call& call) {
+  const Side *sides = call.spec.sides, &side = sides[0];
+  const Array& data = call.arrays[0];
+  Extent matrix{data.rows, data.columns * codes_per_byte(call.spec.scaling.element)};
+  if (side.transposed) std::swap(matrix.rows, matrix.columns);
+  const ScaleGrid source(call.loops, sides[0], matrix, call.arrays[1]);
+  const ScaleGrid target(call.loops, sides[1], matrix, call.arrays[2]);
+  target.clear_padding();
+  for_each_tile(source.cells(), {kTileRows, kTileRows}, [&](Rectangle cells, Rectangle) {
+    thread_local Buffer<char> buffer;
+    char* const scales = buffer.take(cells.size() * call.arrays[1].item_bytes);
+    source.read(cells, scales);
+    target.write(cells, scales);
+  });
+}
+
+}  // namespace ferrule::cpu

@@ -1,0 +1,162 @@
+// The scale with the least squared error, as docs/recipes.md defines it. Each block has a column of
+// its own, so that the order of summation does not depend on the vector width.
+#ifndef FERRULE_CPU_SIMD_SEARCH_H_
+#define FERRULE_CPU_SIMD_SEARCH_H_
+
+#include "scales.h"
+
+namespace ferrule::cpu {
+namespace {
+
+constexpr int kSearchBlocks = 32, kLongestSearchBlock = 32, kSquare = 16;
+
+struct Columns {
+  alignas(kBytes) float values[kLongestSearchBlock][kSearchBlocks];
+  int rows, count;
+  bool square;
+};
+
+template <int Count, typename Term>
+FERRULE_INLINE auto tree_sum(const Term& term, int first) {
+  if constexpr (Count == 1) {
+    return term(first);
+  } else {
+    return tree_sum<Count / 2>(term, first) + tree_sum<Count / 2>(term, first + Count / 2);
+  }
+}
+
+template <typename Scales>
+__attribute__((noinline)) void block_errors(const Scales& format, const Rounder rounder,
+                                            const Columns& columns, const int32_t* codes,
+                                            const float* weights, float* errors) {
+  for (int i = 0; i < columns.count; i += kFloats) {
+    const I32 code = load<I32>(codes + i);
+    const F32 multiplier = format.multiplier(code), factor = format.factor(code);
+    const F32 weight = load<F32>(weights + i);
+    const auto error = [&](int row) __attribute__((always_inline)) {
+      const F32 magnitude = load<F32>(&columns.values[row][i]);
+      const F32 miss = (magnitude - rounder.value(magnitude * multiplier) * factor) * weight;
+      return miss * miss;
+    };
+    // Eight at a time stay in registers.
+    F32 eights[kLongestSearchBlock / 8] = {};
+    for (int row = 0; row < columns.rows; row += 8) eights[row / 8] = tree_sum<8>(error, row);
+    store(errors + i, (eights[0] + eights[1]) + (eights[2] + eights[3]));
+  }
+  for (int i = 0; columns.square && i < columns.count; i += kSquare) {
+    const float total = tree_sum<kSquare>([&](int column) { return errors[column]; }, i);
+    for (int column = 0; column < kSquare; ++column) errors[i + column] = total;
+  }
+}
+
+template <typename Scales>
+void search_among(const Scaling& scaling, const Columns& columns, const float* maxima,
+                  uint32_t* scales, float* multipliers) {
+  const Scales format(scaling);
+  const Rounder rounder(scaling.element);
+  alignas(kBytes) int32_t defaults[kSearchBlocks] = {}, codes[kSearchBlocks] = {};
+  alignas(kBytes) float weights[kSearchBlocks] = {}, bars[kSearchBlocks], errors[kSearchBlocks];
+  const auto each = [&](auto step) {
+    for (int i = 0; i < columns.count; i += kFloats) step(i);
+  };
+  each([&](int i) {
+    const I32 exponent = min(max(load<I32>(maxima + i) >> 23, splat<I32>(1)), splat<I32>(253));
+    store(weights + i, (254 - exponent) << 23);
+    store(defaults + i, load<I32>(scales + i));
+  });
+  block_errors(format, rounder, columns, defaults, weights, errors);
+  each([&](int i) { store(bars + i, load<F32>(errors + i) * (1 - 0x1p-16f)); });
+  for (int offset = Scales::kFirstOffset; offset <= Scales::kLastOffset; ++offset) {
+    if (offset == 0) continue;
+    each([&](int i) {
+      // Out of range, the default stands in: it cannot pass its own bar.
+      const I32 fallback = load<I32>(defaults + i), code = fallback + offset;
+      store(codes + i, (code < Scales::kFirstCode) | (code > Scales::kLastCode) ? fallback : code);
+    });
+    block_errors(format, rounder, columns, codes, weights, errors);
+    each([&](int i) {
+      const F32 error = load<F32>(errors + i), bar = load<F32>(bars + i);
+      store(scales + i, error < bar ? load<I32>(codes + i) : load<I32>(scales + i));
+      store(bars + i, error < bar ? error : bar);
+    });
+  }
+  each([&](int i) { store(multipliers + i, format.multiplier(load<I32>(scales + i))); });
+}
+
+inline void search(const Scaling& scaling, Columns& columns, const float* maxima, uint32_t* scales,
+                   float* multipliers) {
+  for (int row = 0; row < columns.rows; ++row) {
+    for (int i = 0; i < columns.count; i += kFloats) {
+      const I32 magnitude = load<I32>(&columns.values[row][i]) & INT32_MAX;
+      store(&columns.values[row][i], magnitude > kInfinity ? 0 : magnitude);
+    }
+  }
+  if (scaling.kind == Kind::kMx) {
+    search_among<MxScales>(scaling, columns, maxima, scales, multipliers);
+  } else {
+    search_among<Nvfp4Scales>(scaling, columns, maxima, scales, multipliers);
+  }
+}
+
+template <Wide T>
+void search_columns(const Scaling& scaling, const Source& x, bool square, const float* maxima,
+                    uint32_t* scales, float* multipliers) {
+  Columns columns;
+  columns.rows = x.rows;
+  columns.square = square;
+  for (int64_t i = 0; i < x.count; i += kSearchBlocks) {
+    columns.count = min<int64_t>(x.count - i, kSearchBlocks);
+    for (int row = 0; row < x.rows; ++row) {
+      widen_row<T>(x.data + row * x.pitch + i * Bits<T>::kSize, columns.count, columns.values[row]);
+    }
+    if (!square) {
+      search(scaling, columns, maxima + i, scales + i, multipliers + i);
+      continue;
+    }
+    // Each column of a square stands for all of it.
+    alignas(kBytes) float own_maxima[kSearchBlocks], own_multipliers[kSearchBlocks];
+    alignas(kBytes) uint32_t own_scales[kSearchBlocks];
+    for (int k = 0; k < columns.count; ++k) {
+      own_maxima[k] = maxima[(i + k) / kSquare];
+      own_scales[k] = scales[(i + k) / kSquare];
+    }
+    search(scaling, columns, own_maxima, own_scales, own_multipliers);
+    for (int k = 0; k < columns.count; k += kSquare) {
+      scales[(i + k) / kSquare] = own_scales[k];
+      multipliers[(i + k) / kSquare] = own_multipliers[k];
+    }
+  }
+}
+
+template <Wide T>
+void search_blocks(const Scaling& scaling, const void* x, int64_t count, int block,
+                   const float* maxima, uint32_t* scales, float* multipliers) {
+  Columns columns;
+  columns.rows = block;
+  columns.square = false;
+  alignas(kBytes) float blocks[kSearchBlocks * kLongestSearchBlock];
+  for (int64_t i = 0; i < count / block; i += kSearchBlocks) {
+    columns.count = min<int64_t>(count / block - i, kSearchBlocks);
+    const int used = columns.count * block;
+    widen_row<T>(bytes_after(x, i * block * Bits<T>::kSize), used, blocks);
+    std::memset(blocks + used, 0, (kSearchBlocks * block - used) * sizeof(float));
+    for (int first = 0; first < columns.count; first += kFloats) {
+      for (int row = 0; row < block; row += 4) {
+        U8 square[4];
+        FERRULE_UNROLL
+        for (int k = 0; k < 4; ++k) {
+          square[k] = load_lanes(blocks + (first + k) * block + row, 4 * block * sizeof(float));
+        }
+        transpose_lanes<float>(square);
+        FERRULE_UNROLL
+        for (int k = 0; k < 4; ++k) store(&columns.values[row + k][first], square[k]);
+      }
+    }
+    search(scaling, columns, maxima + i, scales + i, multipliers + i);
+  }
+}
+
+}  // namespace
+}  // namespace ferrule::cpu
+
+#endif  // FERRULE_CPU_SIMD_SEARCH_H_
