@@ -1,0 +1,191 @@
+"""Times the CPU quantization kernels beside their limits and beside compiled torchao.
+
+A limit is a loop on the same threads that moves the same data bytes and computes nothing. It reads
+the input twice where the recipe needs the tensor's maximum first. Every output is newly allocated.
+"""
+
+import argparse
+import functools
+import importlib.util
+from dataclasses import dataclass
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+from timing import best_times, machine, print_table, verdict
+
+import ferrule
+from ferrule import recipes
+from ferrule.quant import cpu
+from ferrule.quant.recipes import PRESETS, key_of, scheme_of
+from ferrule.quant.scheme import E2M1, Scheme
+
+RECIPES = {
+    "cast-e4m3": recipes.Cast("e4m3"),
+    "cast-e2m1": recipes.Cast("e2m1"),
+    "delayed": recipes.Delayed("e4m3"),
+    "fp8-1x128": recipes.Blockwise("e4m3"),
+    **PRESETS,
+    "mxfp8-e5m2": recipes.MX("e5m2"),
+    "mxfp6-e3m2": recipes.MX("e3m2"),
+    "nvfp4-16x16": recipes.NVFP4((16, 16)),
+}
+SEARCHES = {"mxfp4": recipes.MX("e2m1", "search"), "nvfp4": recipes.NVFP4(rule="search")}
+#: How many times as fast as compiled torchao a recipe is to be.
+SPEEDUPS = {"mxfp8": 4, "mxfp4": 12, "nvfp4": 12}
+LAYOUTS = ("rowwise", "colwise", "both")
+PARTS = ("limits", "torchao", "sizes")
+
+
+@dataclass(frozen=True)
+class NarrowingLimit:
+    scheme: Scheme
+
+
+@dataclass(frozen=True)
+class WideningLimit:
+    scheme: Scheme
+
+
+@functools.cache
+def limit_kernel(variant, outputs=1):
+    scheme = variant.scheme
+    name = f"limit::{type(variant).__name__}_{scheme.kind}_{scheme.element}_{outputs}"
+    codes = f"uint8[m, n / {2 if scheme.element == E2M1 else 1}]"
+    if isinstance(variant, WideningLimit):
+        signature = f"{name}(codes: {scheme.element}[m, n]) -> (y: bfloat16[m, n])"
+    else:
+        results = ", ".join(f"codes{i}: {codes}" for i in range(outputs))
+        signature = f"{name}(x: bfloat16[m, n]) -> ({results})"
+    kernel = ferrule.kernel(signature)
+    spec = cpu.spec_of(variant, {"T": ferrule.dtype("bfloat16")}, cpu.isa())
+    kernel.implement(cpu.function_of(spec, name))
+    return kernel
+
+
+def normal_matrix(rows, columns):
+    """N(0, 1) in bfloat16. Its first 1024 rows repeat, which spares time and memory."""
+    band = np.random.default_rng(0).standard_normal((min(rows, 1024), columns), np.float32)
+    return np.tile(band.astype(ml_dtypes.bfloat16), (-(-rows // 1024), 1))[:rows]
+
+
+def quantizer(x, recipe, layout="rowwise", **options):
+    if isinstance(recipe, recipes.Delayed):
+        options["state"] = recipe.update(recipe.init(), ferrule.amax(x))
+    return functools.partial(ferrule.quantize, x, recipe, layout, **options)
+
+
+def milliseconds(seconds):
+    return f"{seconds * 1e3:.3g}" if seconds < 1 else f"{seconds * 1e3:.0f}"
+
+
+def limit_rows(x, arguments):
+    wide = cpu.isa() == "avx512"
+    for name in arguments.recipes:
+        scheme = scheme_of(key_of(RECIPES[name]))
+        for layout in arguments.layouts:
+            target = (0.7 if wide else 0.5) if layout == "rowwise" else (0.5 if wide else 0.35)
+            options = {"scale_layout": arguments.scale_layout} if scheme.has_byte_scales else {}
+            ours = quantizer(x, RECIPES[name], layout, **options)
+            narrow = limit_kernel(NarrowingLimit(scheme), 2 if layout == "both" else 1)
+            pairs = {"quantize": (ours, functools.partial(narrow, x))}
+            if layout != "both":
+                q, widen = ours(), limit_kernel(WideningLimit(scheme))
+                pairs["dequantize"] = (q.dequantize, functools.partial(widen, q.data))
+            for step, (job, limit) in pairs.items():
+                times = best_times({"ours": job, "limit": limit}, arguments.rounds)
+                share = times["limit"] / times["ours"]
+                yield (
+                    *(name, layout, step, *map(milliseconds, times.values())),
+                    *(f"{share:.0%}", f"{target:.0%}", verdict(share >= target)),
+                )
+
+
+def torchao_rows(x, arguments):
+    import torch
+    from torchao.prototype.mx_formats.config import ScaleCalculationMode
+    from torchao.prototype.mx_formats.mx_tensor import to_mx
+    from torchao.prototype.mx_formats.nvfp4_tensor import nvfp4_quantize, per_tensor_amax_to_scale
+
+    torch.set_num_threads(cpu.num_threads())
+    peers = {
+        "mxfp8": lambda t: to_mx(t, torch.float8_e4m3fn, 32, ScaleCalculationMode.RCEIL),
+        "mxfp4": lambda t: to_mx(t, torch.float4_e2m1fn_x2, 32, ScaleCalculationMode.RCEIL),
+        "nvfp4": lambda t: nvfp4_quantize(t, 16, per_tensor_amax_to_scale(t.abs().max())),
+    }
+    tensor = torch.from_numpy(x.view(np.int16)).view(torch.bfloat16)
+    for name in (name for name in peers if name in arguments.recipes):
+        jobs = {name: quantizer(tensor, name)}
+        if name in SEARCHES:
+            jobs[f"{name} with search"] = quantizer(tensor, SEARCHES[name])
+        jobs["torchao"] = functools.partial(torch.compile(peers[name], fullgraph=True), tensor)
+        times = best_times(jobs, arguments.rounds)
+        peer = times.pop("torchao")
+        for label, seconds in times.items():
+            target, speedup = SPEEDUPS.get(label, 1), peer / seconds
+            yield (
+                *(label, milliseconds(seconds), milliseconds(peer)),
+                *(f"{speedup:.1f}x", f"{target}x", verdict(speedup >= target)),
+            )
+
+
+def resident(field):
+    """A size in bytes from the kernel's account of this process."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
+
+
+def memory_of(job):
+    """The bytes by which `job` raises the peak of resident memory, and those of its outputs."""
+    Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from here.
+    before = resident("VmRSS")
+    q = job()
+    return resident("VmHWM") - before, q.data.nbytes + getattr(q.scale, "nbytes", 0)
+
+
+def size_rows(x, arguments):
+    rows, columns = x.shape
+    small, large = normal_matrix(256, 256), normal_matrix(10 * rows, columns)
+    for name in arguments.recipes:
+        recipe = RECIPES[name]
+        (tiny,) = best_times({name: quantizer(small, recipe)}, arguments.rounds, 200).values()
+        jobs = {"one": quantizer(x, recipe), "ten": quantizer(large, recipe)}
+        one, ten = best_times(jobs, min(arguments.rounds, 5)).values()
+        growth, outputs = memory_of(jobs["ten"])
+        yield (
+            *(name, f"{tiny * 1e6:.1f}", milliseconds(one), milliseconds(ten), f"{ten / one:.1f}"),
+            *(verdict(ten / one <= 12), f"{outputs / 2**20:.0f}", f"{growth / 2**20:.0f}"),
+            verdict(growth <= outputs + 2**23),
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
+    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS)
+    parser.add_argument("--scale-layout", choices=("compact", "padded", "swizzled"), default="compact")
+    parser.add_argument("--skip", nargs="+", choices=PARTS, default=[], help="tables to leave out")
+    parser.add_argument("--size", type=int, default=8192, help="rows and columns")
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--quick", action="store_true", help="only check that it runs")
+    arguments = parser.parse_args()
+    if arguments.quick:
+        arguments.size, arguments.rounds, arguments.skip = 256, 1, [*arguments.skip, "torchao"]
+    x = normal_matrix(arguments.size, arguments.size)
+    print(f"bfloat16 {x.shape} on {machine()}: {cpu.isa()}, {cpu.num_threads()} threads\n")
+    if "limits" not in arguments.skip:
+        header = ("Recipe", "Layout", "Step", "ms", "Limit, ms", "Of the limit", "Target", "")
+        print_table(header, limit_rows(x, arguments))
+    if "sizes" not in arguments.skip:
+        times = ("256x256, us", "1x, ms", "10x, ms", "Ratio", "At most 12")
+        memory = ("10x outputs, MiB", "Peak growth, MiB", "Within 8 MiB")
+        print_table(("Recipe", *times, *memory), size_rows(x, arguments))
+    if "torchao" not in arguments.skip:
+        if importlib.util.find_spec("torchao") is None:
+            parser.exit(1, "torchao is not installed; install it, or pass --skip torchao\n")
+        header = ("Recipe", "ms", "Compiled torchao, ms", "Speed-up", "Target", "")
+        print_table(header, torchao_rows(x, arguments))
+
+
+if __name__ == "__main__":
+    main()
