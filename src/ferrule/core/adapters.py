@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Final, NamedTuple, Protocol
 
 from ferrule.core.errors import Error, SignatureError
-from ferrule.core.tracing import traceable_namespace, traced_as_constant
+from ferrule.core.tracing import never_rewritten, traceable_namespace, traced_as_constant
 
 if TYPE_CHECKING:
     import numpy as np
@@ -101,12 +101,14 @@ def adapter_named(name: str) -> Adapter:
     return getattr(_LOADED, _load(name))  # type: ignore[no-any-return]
 
 
+@never_rewritten
 def adapter_of_class(cls: type) -> Adapter | None:
     """The adapter for arrays of this class, or None. Classes are told by name, with no import."""
     name = _load_for_class(cls)
     return getattr(_LOADED, name) if name else None
 
 
+@never_rewritten
 def adapter_for(array: Any, name: str = "the argument") -> Adapter:
     """The adapter of `array`'s framework. `name` is for the error when it is no array."""
     found = adapter_of_class(type(array))

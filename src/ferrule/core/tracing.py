@@ -1,4 +1,4 @@
-"""What framework-neutral code needs in order to run under PyTorch's bytecode tracer."""
+"""What framework-neutral code needs in order to run under the tracers of PyTorch and Paddle."""
 
 from __future__ import annotations
 
@@ -9,6 +9,25 @@ from typing import Any, TypeVar
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
+class _NoRewriting:
+    """Answers as Paddle's own options for a function do."""
+
+    def need_transform(self, mode: Any) -> bool:
+        return bool(mode.name != "AST")
+
+    def need_capture_control_flow(self) -> bool:
+        return False
+
+
+def never_rewritten(function: _F) -> _F:
+    """`paddle.jit.not_to_static` without importing Paddle.
+
+    Paddle's adapter shields the whole package, so this is for what may run before it is loaded.
+    """
+    setattr(function, "___jit_transform_options___", _NoRewriting())  # noqa: B010
+    return function
+
+
 def traced_as_constant(function: _F) -> _F:
     """Makes Dynamo run `function` for real while it traces, and keep the result.
 
@@ -17,7 +36,7 @@ def traced_as_constant(function: _F) -> _F:
     so return plain data, or a name in a `traceable_namespace`.
     """
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
+    return never_rewritten(function)
 
 
 def traceable_namespace() -> ModuleType:

@@ -17,6 +17,7 @@ from ferrule.core.errors import SignatureError
 from ferrule.core.operation import Operation, Vjp
 from ferrule.core.plan import make_plan
 from ferrule.core.signature import Signature
+from ferrule.core.tracing import never_rewritten
 from ferrule.frameworks import numpy as numpy_adapter
 from ferrule.frameworks.numpy import HOST as NUMPY_HOST
 from ferrule.kernels.failures import native_error
@@ -49,6 +50,7 @@ class Kernel:
         self._operation.vjp = _base._operation.vjp if _base else None
         self._variants[_forced] = self
 
+    @never_rewritten
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Checks the arguments, and returns the `mut` arrays and the outputs.
 
