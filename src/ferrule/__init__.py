@@ -18,7 +18,7 @@ from ferrule.kernels.kernel import Kernel
 from ferrule.kernels.registry import kernel, kernel_name, lookup, op_names
 
 if _typing.TYPE_CHECKING:
-    from ferrule import cuda, recipes, testing
+    from ferrule import checkpoint, cuda, recipes, testing
     from ferrule.cuda.errors import CudaError, NcclError
     from ferrule.frameworks.exchange import to
     from ferrule.kernels.cpp import cpp
@@ -51,6 +51,7 @@ __all__ = [
     "SignatureError",
     "amax",
     "backend",
+    "checkpoint",
     "cpp",
     "cuda",
     "dequantize",
@@ -83,6 +84,7 @@ _LAZY: dict[str, str] = {
     "amax": "ferrule.quant.quantizing",
     "fake_quantize": "ferrule.quant.quantizing",
     "quantize": "ferrule.quant.quantizing",
+    "checkpoint": "ferrule.checkpoint",
     "recipes": "ferrule.recipes",
     "cuda": "ferrule.cuda",
     "CudaError": "ferrule.cuda.errors",

@@ -1,0 +1,50 @@
+"""The on-disk conventions of quantized checkpoints, one module each."""
+
+from __future__ import annotations
+
+from ferrule.checkpoint.dialects.base import Dialect
+from ferrule.checkpoint.dialects.compressed_tensors import CompressedTensors
+from ferrule.checkpoint.dialects.fp8 import Fp8
+from ferrule.checkpoint.dialects.modelopt import ModelOpt
+from ferrule.checkpoint.dialects.mxfp4 import Mxfp4
+from ferrule.checkpoint.dialects.mxfp8 import Mxfp8
+from ferrule.checkpoint.source import Source
+from ferrule.core.errors import CheckpointError, Code
+
+#: Where no config says which, the last that recognizes a tensor is taken.
+DIALECTS: dict[str, Dialect] = {
+    dialect.name: dialect for dialect in (CompressedTensors(), Fp8(), Mxfp8(), ModelOpt(), Mxfp4())
+}
+DEFAULT_DIALECT = CompressedTensors.name
+_ALIASES = {
+    "compressed_tensors": DEFAULT_DIALECT,
+    "sparseml": DEFAULT_DIALECT,
+    **dict.fromkeys(("modelopt_fp4", "modelopt_fp8", "modelopt_mixed"), ModelOpt.name),
+}
+
+
+def named(name: str) -> Dialect:
+    found = DIALECTS.get(_ALIASES.get(name.lower(), name.lower()))
+    if found is None:
+        raise CheckpointError(
+            f"{name!r} is not a dialect that Ferrule knows; there are {', '.join(DIALECTS)}",
+            code=Code.UNIMPLEMENTED,
+        )
+    return found
+
+
+def detect(source: Source) -> Dialect | None:
+    """The dialect that the config names, or else the one that the tensors are named in."""
+    config = source.quantization
+    method = config.get("quant_method") or ("modelopt" if "quant_algo" in config else None)
+    if method:
+        try:
+            return named(str(method))
+        except CheckpointError as error:
+            raise CheckpointError(
+                f"{source.label}: quant_method {error}", code=error.code
+            ) from None
+    for dialect in reversed(DIALECTS.values()):
+        if any(map(dialect.recognizes, source.tensors.values())):
+            return dialect
+    return None

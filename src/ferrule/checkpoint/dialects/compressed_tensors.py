@@ -1,0 +1,212 @@
+"""compressed-tensors, which transformers and vLLM load."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from typing import Any
+
+from ferrule.checkpoint import formats
+from ferrule.checkpoint.architecture import OUTSIDE_LAYERS, is_expert
+from ferrule.checkpoint.dialects.base import (
+    Contents,
+    Declaration,
+    Dialect,
+    Suffixes,
+    Trouble,
+    block_of,
+    malformed,
+    strings,
+    unquantized,
+)
+from ferrule.checkpoint.dialects.patterns import exact_or_regex
+from ferrule.checkpoint.documents import Json
+from ferrule.checkpoint.formats import E4M3, E5M2, FP8, FP8_CHANNEL, MXFP4, MXFP8, NVFP4, Format
+from ferrule.checkpoint.header import Stored
+from ferrule.core.errors import CheckpointError, Code
+
+_PLAIN = Suffixes("", "_scale")
+_PACKED = Suffixes("_packed", "_scale", "_global_scale", "input_global_scale")
+_GROUPED = {
+    MXFP8: ("mxfp8-quantized", "group", "torch.uint8"),
+    MXFP4: ("mxfp4-pack-quantized", "group", "torch.uint8"),
+    NVFP4: ("nvfp4-pack-quantized", "tensor_group", "torch.float8_e4m3fn"),
+}
+_EXPERTS = r"re:.*\.experts\..*"
+# Families that touch a weight only by calling its module, under the name that it has on disk.
+_PLAIN_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+
+
+class CompressedTensors(Dialect):
+    name = "compressed-tensors"
+    writes = (FP8_CHANNEL, FP8, formats.FP8_BLOCK, MXFP8, MXFP4, NVFP4)
+    spellings = (_PACKED, _PLAIN)
+    divides = True
+    mixes_formats = True
+    scalar_shape = (1,)
+
+    def suffixes(self, form: Format) -> Suffixes:
+        return _PACKED if form.is_packed else _PLAIN
+
+    def nearest(self, form: Format) -> Format:
+        if form.element == E5M2:
+            narrower = form._replace(element=E4M3)
+            return narrower if narrower in self.writes else formats.FP8_BLOCK
+        return form if form in self.writes else form._replace(scale="float")
+
+    def recognizes(self, tensor: Stored) -> bool:
+        return tensor.name.endswith(("weight_scale", "weight_packed"))
+
+    def fits_dynamic_inputs(self, columns: int, form: Format) -> bool:
+        return columns % (form.block[1] or 1) == 0
+
+    def expert_format(self, form: Format) -> Format:
+        if form.is_packed:
+            return MXFP4
+        return form if form == FP8 else FP8_CHANNEL
+
+    def trouble(self, module: str, shape: tuple[int, ...], form: Format) -> Trouble | None:
+        if not is_expert(module) or self.expert_format(form) == form:
+            return None
+        if form == NVFP4:
+            return Trouble("transformers ignores the global scale of an nvfp4 expert", True)
+        return Trouble(f"transformers cannot load a {form.name} expert", False)
+
+    def declaration(self, config: Json) -> Declaration:
+        groups = config.get("config_groups") or {}
+        if not isinstance(groups, dict) or not all(isinstance(g, dict) for g in groups.values()):
+            raise malformed("config_groups", groups, "an object of objects")
+        _refuse_other_compression(config)
+        ignored = exact_or_regex(strings(config, "ignore"))
+        schemes = [
+            (exact_or_regex(strings(group, "targets")), _read_format(group["weights"]))
+            for group in groups.values()
+            if group.get("weights")
+        ]
+
+        def declared(module: str) -> list[Format]:
+            if ignored(module):
+                return []
+            # A name outranks a class.
+            named = [form for targets, form in schemes if targets(module)]
+            return named or [form for targets, form in schemes if targets("Linear")]
+
+        inputs = any(group.get("input_activations") for group in groups.values())
+        return Declaration(declared, [form for _, form in schemes], inputs)
+
+    def config(self, contents: Contents) -> Json:
+        targets = _targets(contents)
+        groups = {
+            f"group_{number}": _group(form, names, contents)
+            for number, (form, names) in enumerate(targets)
+        }
+        kinds = {group["format"] for group in groups.values()}
+        ignore = unquantized(contents)
+        if contents.model.is_layered and not any(
+            re.match(OUTSIDE_LAYERS, module) for module in contents.quantized
+        ):
+            # Covers heads that a loader adds, and names that it strips a prefix from.
+            ignore.append(f"re:{OUTSIDE_LAYERS}")
+        config = {
+            "quant_method": self.name,
+            "format": kinds.pop() if len(kinds) == 1 else "mixed-precision",
+            "quantization_status": "compressed",
+            "config_groups": groups,
+            "ignore": ignore,
+            "kv_cache_scheme": None,
+        }
+        if _must_expand_while_loading(contents):
+            config["dequantize"] = True
+        return config
+
+
+def _must_expand_while_loading(contents: Contents) -> bool:
+    """By default transformers expands weights in the first `forward`, and MX or NVFP4 to bfloat16.
+
+    That breaks T5's `generate`, models of another type, and modules that are renamed on loading.
+    With `dequantize`, which servers ignore, it expands each tensor as it reads it, but knows only
+    one format outside the experts.
+    """
+    forms = {form for module, form in contents.quantized.items() if not is_expert(module)}
+    model = contents.model
+    is_plain = (
+        model.family in _PLAIN_FAMILIES
+        and (model.dtype == "bfloat16" or all(form.scale == "float" for form in forms))
+        and all(re.match(OUTSIDE_LAYERS, module) for module in contents.dense)
+    )
+    return model.family is not None and not is_plain and len(forms) <= 1
+
+
+def _targets(contents: Contents) -> list[tuple[Format, list[str]]]:
+    quantized = contents.quantized
+    experts = {form for module, form in quantized.items() if is_expert(module)}
+    named = {m: form for m, form in quantized.items() if len(experts) > 1 or not is_expert(m)}
+    commonest, *others = (form for form, _ in Counter((named or quantized).values()).most_common())
+    targets = [(commonest, ["Linear"])]
+    targets += [(other, [m for m, form in named.items() if form == other]) for other in others]
+    if len(experts) == 1 and experts != {commonest}:
+        targets.append((experts.pop(), [_EXPERTS]))
+    elif not experts and commonest.is_packed and any(map(is_expert, contents.dense)):
+        # transformers passes unquantized experts through only if their group is FP8.
+        targets.append((FP8_CHANNEL, [_EXPERTS]))
+    return targets
+
+
+def _group(form: Format, targets: list[str], contents: Contents) -> Json:
+    weights: Json = {"num_bits": 4 if form.is_packed else 8, "type": "float", "symmetric": True}
+    inputs: Json = {**weights, "dynamic": True, "strategy": "token"}
+    has_inputs = contents.dynamic_inputs
+    kind = "float-quantized" if has_inputs else "naive-quantized"
+    if form in _GROUPED:
+        kind, strategy, scale = _GROUPED[form]
+        weights |= {"strategy": strategy, "group_size": form.block[1], "scale_dtype": scale}
+        inputs |= weights
+        if form == NVFP4:
+            has_inputs, inputs["dynamic"] = contents.calibrated_inputs, "local"
+    elif form.block[1]:
+        weights |= {"strategy": "block", "block_structure": list(form.block)}
+        inputs |= {"strategy": "group", "group_size": form.block[1]}
+    else:
+        weights["strategy"] = "tensor" if form == FP8 else "channel"
+    return {
+        "format": kind,
+        "targets": targets,
+        "weights": {"group_size": None, **weights, "dynamic": False},
+        "input_activations": inputs if has_inputs else None,
+        "output_activations": None,
+    }
+
+
+def _read_format(weights: Any) -> Format:
+    if not isinstance(weights, dict):
+        raise malformed("weights", weights, "an object")
+    bits, strategy, size = (weights.get(key) for key in ("num_bits", "strategy", "group_size"))
+    if weights.get("type") == "float" and weights.get("symmetric", True):
+        if bits == 4 and size in (16, 32):
+            return NVFP4 if size == 16 else MXFP4
+        if bits == 8 and size == 32 and "uint8" in str(weights.get("scale_dtype", "uint8")):
+            return MXFP8
+        if bits == 8 and strategy == "block":
+            return Format(
+                E4M3, block_of(weights.get("block_structure"), "block_structure"), "float"
+            )
+        if bits == 8 and strategy == "group":
+            return Format(E4M3, block_of([1, size], "group_size"), "float")
+        if bits == 8 and strategy in ("tensor", "channel", None):
+            return FP8_CHANNEL if strategy == "channel" else FP8
+    raise CheckpointError(
+        f"the weights are {bits}-bit {weights.get('type', 'int')} by {strategy}; "
+        "Ferrule reads symmetric FP8 and FP4",
+        code=Code.UNIMPLEMENTED,
+    )
+
+
+def _refuse_other_compression(config: Json) -> None:
+    sparsity = config.get("sparsity_config")
+    is_sparse = isinstance(sparsity, dict) and sparsity.get("format", "dense") != "dense"
+    if is_sparse or config.get("transform_config"):
+        raise CheckpointError(
+            "the weights are stored sparse or rotated (sparsity_config, transform_config), "
+            "which Ferrule cannot undo",
+            code=Code.UNIMPLEMENTED,
+        )

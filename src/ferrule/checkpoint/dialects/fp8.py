@@ -1,0 +1,66 @@
+"""`quant_method: "fp8"`, as DeepSeek and Qwen publish. Its `weight_scale_inv` multiplies."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ferrule.checkpoint.dialects.base import (
+    Contents,
+    Declaration,
+    Dialect,
+    Suffixes,
+    Trouble,
+    block_of,
+    strings,
+    unquantized,
+)
+from ferrule.checkpoint.dialects.patterns import parts_or_glob
+from ferrule.checkpoint.documents import Json
+from ferrule.checkpoint.formats import E4M3, FP8, FP8_BLOCK, Format
+
+
+class Fp8(Dialect):
+    name = "fp8"
+    writes: Sequence[Format] = (FP8_BLOCK,)
+    spellings = (Suffixes("", "_scale_inv"), Suffixes("", "_scale"))
+    always_quantizes_inputs = True
+
+    def nearest(self, form: Format) -> Format:
+        keeps_block = form.is_tiled and form.element == E4M3
+        return Format(E4M3, form.block, "float") if keeps_block else FP8_BLOCK
+
+    def trouble(self, module: str, shape: tuple[int, ...], form: Format) -> Trouble | None:
+        # transformers divides each axis by its number of scales, whatever the config says.
+        sizes = list(zip(shape[-2:], form.grid(*shape[-2:]), form.block, strict=True))
+        if all(count == 1 or size == count * (block or size) for size, count, block in sizes):
+            return None
+        is_silent = all(size % count == 0 for size, count, _ in sizes)
+        return Trouble(
+            f"its shape {shape} has partial blocks, which transformers "
+            f"{'misreads' if is_silent else 'refuses'} in the {self.name} dialect",
+            is_silent,
+        )
+
+    def declaration(self, config: Json) -> Declaration:
+        skipped = parts_or_glob(strings(config, "modules_to_not_convert", "ignored_layers"))
+        forms = self._formats(config)
+        return Declaration(lambda module: [] if skipped(module) else forms, forms, True)
+
+    def _formats(self, config: Json) -> list[Format]:
+        if "weight_block_size" not in config:
+            return [FP8_BLOCK, FP8]  # transformers' default, and vLLM's.
+        if config["weight_block_size"] is None:
+            return [FP8]
+        block = block_of(config["weight_block_size"], "weight_block_size")
+        return [Format(E4M3, block, "float"), Format(E4M3, block, "e8m0")]
+
+    def config(self, contents: Contents) -> Json:
+        skipped = unquantized(contents)
+        return {
+            "quant_method": self.name,
+            "fmt": "e4m3",
+            "activation_scheme": "dynamic",
+            "weight_block_size": list(next(iter(contents.quantized.values())).block),
+            "modules_to_not_convert": skipped,
+            "ignored_layers": skipped,  # vLLM's name for it.
+        }

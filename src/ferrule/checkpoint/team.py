@@ -1,0 +1,65 @@
+"""The processes that share a job: this one alone, or the ranks that torchrun started."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ferrule.core.errors import CheckpointError, Code
+
+#: Seconds of silence after which a rank counts as dead.
+TIMEOUT = 60.0
+
+
+class Team:
+    """A team of one."""
+
+    rank = 0
+    size = 1
+
+    def __init__(self) -> None:
+        #: The ranks of each machine.
+        self.machines = [[0]]
+
+    @property
+    def neighbours(self) -> list[int]:
+        """The ranks of this machine."""
+        return next(ranks for ranks in self.machines if self.rank in ranks)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Waits for every rank's `value`, which travels as JSON."""
+        return [value]
+
+    def require_healthy(self) -> None:
+        """Raises once another rank has failed."""
+
+    def agree(self, facts: Mapping[str, Any]) -> None:
+        first, *others = self.gather(facts)
+        for rank, theirs in enumerate(others, 1):
+            for topic in first:
+                if theirs.get(topic) != first[topic]:
+                    raise CheckpointError(
+                        f"the ranks disagree on the {topic}: rank 0 has {first[topic]!r}, "
+                        f"and rank {rank} has {theirs.get(topic)!r}",
+                        code=Code.FAILED_PRECONDITION,
+                    )
+
+
+def launched_rank() -> int | None:
+    """This process's rank, if a launcher started it as one of several."""
+    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    is_one_of_many = rank.isdecimal() and size.isdecimal() and int(size) > 1
+    return int(rank) if is_one_of_many and "MASTER_ADDR" in os.environ else None
+
+
+@contextlib.contextmanager
+def joined(distributed: bool, timeout: float) -> Iterator[Team]:
+    if not distributed or launched_rank() is None:
+        yield Team()
+        return
+    from ferrule.checkpoint.ranks import Ranks
+
+    with Ranks(timeout) as team:
+        yield team

@@ -1,0 +1,185 @@
+"""Carries out a plan, shard by shard."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import itertools
+import os
+import shutil
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import ferrule
+from ferrule.checkpoint.documents import encode_object
+from ferrule.checkpoint.files import reporting
+from ferrule.checkpoint.header import Shard, lay_out
+from ferrule.checkpoint.planning import Plan
+from ferrule.checkpoint.reports import Tally
+from ferrule.checkpoint.shards import INDEX, shard_name
+from ferrule.checkpoint.staging import Staging
+from ferrule.checkpoint.steps import Step, survey_tasks, writing_tasks
+from ferrule.checkpoint.team import Team
+from ferrule.checkpoint.workers import Progress, Task, Workers
+from ferrule.core.errors import CheckpointError, Code
+
+# Metadata that describes how the source's tensors were stored.
+_STALE_METADATA = ("_quantization_metadata", "quantization_config")
+
+
+@dataclass(frozen=True)
+class _Output:
+    name: str
+    steps: list[Step]
+    metadata: dict[str, str]
+
+    @property
+    def elements(self) -> int:
+        return sum(step.source.count for step in self.steps)
+
+    @property
+    def size(self) -> int:
+        return sum(step.target.size for step in self.steps)
+
+    def laid_out(self, path: Path) -> tuple[bytes, Shard]:
+        tensors = [tensor for step in self.steps for tensor in step.target.tensors]
+        return lay_out(path, tensors, self.metadata)
+
+
+class Writer:
+    def __init__(self, plan: Plan, staging: Staging, team: Team, progress: Progress | None) -> None:
+        self._plan, self._staging, self._team = plan, staging, team
+        self._outputs = _outputs(plan)
+        self._workers = Workers(team, sum(output.elements for output in self._outputs), progress)
+        self._surveys: dict[str, list[Task[float]]] = defaultdict(list)
+        for step in plan.steps:
+            for task in survey_tasks(step):
+                self._surveys[task.name].append(task)
+        self._largest: dict[str, float] = {}
+        self.tallies: dict[str, Tally] = defaultdict(Tally)
+        self.resumed = 0
+
+    def run(self) -> None:
+        team, staging = self._team, self._staging
+        facts = {
+            **self._plan.settings,
+            "version of Ferrule": ferrule.__version__,
+            "name of the destination": staging.destination.name,
+            "source's tensors": self._plan.model.source.digest(),
+        }
+        team.agree(facts)
+        job = _digest(facts, self._plan.documents, self._source_files())
+        holding = staging.held(job) if team.rank == 0 else contextlib.nullcontext()
+        with reporting("write", staging.label), holding:
+            token, records = team.gather(self._prepare() if team.rank == 0 else None)[0]
+            if not (staging.root / token).exists():
+                raise CheckpointError(
+                    f"{staging.label} must be one folder for all ranks, on a shared file system",
+                    code=Code.FAILED_PRECONDITION,
+                )
+            for outputs in _rounds(self._unfinished(records), len(team.machines)):
+                self._write(outputs, token)
+            team.gather("every shard is finished")
+            if team.rank == 0:
+                staging.publish(self._write_other_files())
+        team.gather("published")
+        self._workers.advance(sum(output.elements for output in self._outputs))
+
+    def _source_files(self) -> list[tuple[int, ...]]:
+        states = (shard.path.stat() for shard in self._plan.model.source.shards)
+        return [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in states]
+
+    def _prepare(self) -> tuple[str, list[object]]:
+        """A name for this run, and what is known of each shard that an earlier one finished."""
+        records = [self._staging.finished(output.name) for output in self._outputs]
+        pairs = zip(self._outputs, records, strict=True)
+        self._staging.require_space(sum(output.size for output, record in pairs if record is None))
+        token = os.urandom(8).hex()
+        (self._staging.root / token).touch()
+        return token, records
+
+    def _unfinished(self, records: list[dict[str, list[float]] | None]) -> Iterator[_Output]:
+        for output, record in zip(self._outputs, records, strict=True):
+            if record is None:
+                yield output
+                continue
+            self.tallies.update({name: Tally._make(sums) for name, sums in record.items()})
+            self.resumed += 1
+            self._workers.advance(output.elements)
+
+    def _write(self, outputs: tuple[_Output | None, ...], token: str) -> None:
+        """Each machine writes one shard: network file systems can lose writes to a shared file."""
+        team = self._team
+        self._survey([step for output in outputs if output for step in output.steps])
+        output = outputs[team.machines.index(team.neighbours)]
+        leads = team.rank == team.neighbours[0]
+        tasks: list[Task[Tally]] = []
+        if output:
+            header, draft = output.laid_out(self._staging.root / f"{output.name}.{token}")
+            if leads:
+                with draft.path.open("xb") as file:
+                    file.write(header)
+                    file.truncate(draft.size)
+            for step in output.steps:
+                placed = replace(step, target=step.target.placed(draft.tensors))
+                tasks += writing_tasks(placed, self._largest)
+        team.gather("the files exist")
+        for name, sums in self._workers.share(tasks, team.neighbours):
+            self.tallies[name] = self.tallies[name].plus(Tally._make(sums))
+        if output and leads:
+            record = {step.source.name: self.tallies[step.source.name] for step in output.steps}
+            self._staging.finish(draft.path, output.name, record)
+
+    def _survey(self, steps: list[Step]) -> None:
+        """Finds the amaxes just before they are needed, so the second reading hits the cache."""
+        names = dict.fromkeys(task.name for step in steps for task in survey_tasks(step))
+        tasks = [task for name in names for task in self._surveys.pop(name, [])]
+        for name, found in self._workers.share(tasks, range(self._team.size), counts=False):
+            self._largest[name] = max(found, self._largest.get(name, 0.0))
+
+    def _write_other_files(self) -> Iterator[Path]:
+        plan, folder = self._plan, self._staging.folder
+        for name in plan.companions:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            yield shutil.copyfile(plan.model.source.folder / name, folder / name)
+        documents = dict(plan.documents)
+        if len(self._outputs) > 1:
+            files = {
+                t.name: o.name for o in self._outputs for s in o.steps for t in s.target.tensors
+            }
+            documents = {
+                INDEX: {
+                    "metadata": {"total_size": sum(output.size for output in self._outputs)},
+                    "weight_map": dict(sorted(files.items())),
+                },
+                **documents,
+            }
+        for file_name, document in documents.items():
+            (folder / file_name).write_bytes(encode_object(document))
+            yield folder / file_name
+
+
+def _outputs(plan: Plan) -> list[_Output]:
+    """A shard for each of the source's, with all tensors of a weight where its values were."""
+    steps: dict[Path, list[Step]] = defaultdict(list)
+    for step in sorted(plan.steps, key=lambda step: step.source.data.offset):
+        steps[step.source.data.path].append(step)
+    shards = [shard for shard in plan.model.source.shards if shard.path in steps]
+    outputs = []
+    for number, shard in enumerate(shards, 1):
+        metadata = {key: text for key, text in shard.metadata.items() if key not in _STALE_METADATA}
+        name = shard_name(number, len(shards))
+        outputs.append(_Output(name, steps[shard.path], {"format": "pt", **metadata}))
+    return outputs
+
+
+def _rounds(outputs: Iterator[_Output], machines: int) -> Iterator[tuple[_Output | None, ...]]:
+    """Shards for the machines to write at one time, which are therefore of like size."""
+    ordered = sorted(outputs, key=lambda output: -output.elements if machines > 1 else 0)
+    return itertools.zip_longest(*[iter(ordered)] * machines)
+
+
+def _digest(*facts: object) -> str:
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()

@@ -1,0 +1,141 @@
+"""The commands that describe a library, the dtypes and this machine."""
+
+from __future__ import annotations
+
+import importlib.util
+import platform
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import ferrule
+from ferrule.cli.terminal import Json, failing_cleanly, print_json, print_table, say
+from ferrule.core.dtypes import DTYPES, SYSTEMS, DType, column
+
+_FRAMEWORKS = ("numpy", "torch", "jax", "paddle")
+_COMPILERS = ("triton", "tilelang", "iree", "numba")
+_DISTRIBUTIONS = {"paddle": ("paddlepaddle", "paddlepaddle-gpu"), "iree": ("iree-base-runtime",)}
+# These use the dtype's own name.
+_NAMED_ALIKE = ("numpy", "torch", "jax", "tvm")
+
+
+def inspect(
+    library: Annotated[Path, typer.Argument(metavar="LIB", help="A shared library of kernels.")],
+    as_json: Json = False,
+) -> None:
+    """List the kernels in a library. This loads it, so it must be one that you trust."""
+    with failing_cleanly(as_json):
+        exports = ferrule.load(library).exports
+    if as_json:
+        print_json({"library": str(library), "kernels": [export._asdict() for export in exports]})
+    else:
+        print_table(["Backend", "Signature"], ([e.backend, e.signature] for e in exports))
+
+
+def dtypes(
+    name: Annotated[
+        str | None, typer.Argument(metavar="[NAME]", help="One dtype, such as bf16 or torch.half.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show each dtype's name or number in every system."""
+    with failing_cleanly(as_json):
+        rows = [_translations(d) for d in (DTYPES if name is None else [ferrule.dtype(name)])]
+    if as_json:
+        print_json(rows if name is None else rows[0])
+    elif name is None:
+        print_table(
+            [*rows[0]], ([_cell(*item, brief=True) for item in row.items()] for row in rows)
+        )
+    else:
+        print_table(["System", "Spelling"], ([k, _cell(k, v)] for k, v in rows[0].items()))
+
+
+def info(as_json: Json = False) -> None:
+    """Show the instruction set, the threads, and the frameworks and GPU libraries found."""
+    from ferrule.quant import cpu
+
+    with failing_cleanly(as_json):
+        facts: dict[str, Any] = {
+            "ferrule": ferrule.__version__,
+            "python": platform.python_version(),
+            "machine": platform.machine(),
+            "isa": cpu.isa(),
+            "available_isas": [*cpu.available_isas()],
+            "threads": cpu.num_threads(),
+            "frameworks": {name: _installed(name) for name in _FRAMEWORKS},
+            "compilers": {name: _installed(name) for name in _COMPILERS},
+            "cuda": {name: _gpu_library(name) for name in ("driver", "runtime")},
+            "nccl": _gpu_library("nccl"),
+        }
+    if as_json:
+        print_json(facts)
+        return
+    libraries = {f"CUDA {name}": found for name, found in facts["cuda"].items()}
+    lines = {
+        "Ferrule": f"{facts['ferrule']}, on Python {facts['python']} and {facts['machine']}",
+        "Instruction set": f"{facts['isa']} (of {', '.join(facts['available_isas'])})",
+        "Threads": facts["threads"],
+        **facts["frameworks"],
+        **facts["compilers"],
+        **{
+            title: found and f"{found['version']} at {found['path']}"
+            for title, found in {**libraries, "NCCL": facts["nccl"]}.items()
+        },
+    }
+    for title, value in lines.items():
+        say(f"{title:<17}{value or 'not found'}")
+
+
+def _translations(element: DType) -> dict[str, Any]:
+    return {"name": element.name, "bits": element.bits} | {
+        s: _spelling(element, s) for s in SYSTEMS
+    }
+
+
+def _spelling(element: DType, system: str) -> Any:
+    """As `element.to(system)`, but a name or number wherever that would import a framework."""
+    name = element.name
+    if system == "torch":
+        return {"yes": name, "x2": f"{name}_x2"}.get(column(element, system))
+    if system in _NAMED_ALIKE:
+        lacks = "complex" in name if system == "tvm" else (system, name) == ("jax", "complex32")
+        return None if lacks else name
+    if system == "paddle":
+        return int(entry) if (entry := column(element, system)) else None
+    return element.to(system, default=None)
+
+
+def _cell(system: str, value: Any, *, brief: bool = False) -> str:
+    if value is None:
+        return "-"
+    if brief and system in _NAMED_ALIKE:
+        return "x2" if value.endswith("_x2") else "yes"
+    if system == "iree":
+        return f"{value:#010x}"
+    return ",".join(map(str, value)) if system == "dlpack" else str(value)
+
+
+def _installed(module: str) -> str | None:
+    """The version of a package, found without importing it."""
+    from importlib import metadata
+
+    for name in _DISTRIBUTIONS.get(module, (module,)):
+        for distribution in metadata.distributions(name=name):
+            return distribution.version
+    return "unknown version" if importlib.util.find_spec(module) else None
+
+
+def _gpu_library(name: str) -> dict[str, Any] | None:
+    from ferrule import cuda
+
+    try:
+        library = getattr(cuda, name)()
+    except ferrule.Error:
+        return None
+    return {"version": library.version, "path": str(library.path)}
+
+
+COMMANDS: tuple[Callable[..., None], ...] = (inspect, dtypes, info)

@@ -1,0 +1,123 @@
+"""The closing tables of the checkpoint commands."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from ferrule.checkpoint.reports import CheckReport, Report, TensorReport, decibels
+from ferrule.cli.terminal import print_table, say, warn
+
+_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
+_SHOWN = 20
+
+
+def print_report(report: Report) -> None:
+    groups = _by_pattern(t for t in report.tensors if t.action != "copied")
+    copied = [tensor for tensor in report.tensors if tensor.action == "copied"]
+    rows = [_row(_title(group), group[0].format_after, group) for group in groups]
+    rows += [_row("the others", "as they were", copied)] if copied else []
+    total = _row("total", "", report.tensors)
+    rows.append([*total[:5], decibels(report.snr_db), total[6]])
+    header = ["Tensors", "Count", "Format", "Before", "After", "Signal-to-noise", "Values changed"]
+    columns = {"quantize": 6, "convert": 7}.get(report.command, 5) if not report.dry_run else 5
+    print_table(header[:columns], [row[:columns] for row in rows], numbers=" # ####"[:columns])
+    left = [tensor for tensor in report.tensors if tensor.reason]
+    unquantized = ("copied", "dequantized")
+    _print_reasons("Left unquantized:", [t for t in left if t.action in unquantized])
+    _print_reasons("In another format:", [t for t in left if t.action not in unquantized])
+    if report.dropped:
+        say()
+        say("Dropped, as the result has no use for them:")
+        for pattern in dict.fromkeys(_NUMBER.sub("*", name) for name in report.dropped):
+            say(f"  {pattern}")
+    say()
+    for warning in report.warnings:
+        warn(f"warning: {warning}")
+    say(_conclusion(report))
+
+
+def print_check(report: CheckReport, *, everything: bool) -> None:
+    compared = [tensor for tensor in report.tensors if tensor.snr_db is not None]
+    if compared:
+        shown = compared if everything else compared[:_SHOWN]
+        rows = ([tensor.name, tensor.format, decibels(tensor.snr_db)] for tensor in shown)
+        print_table(["Tensor, worst first", "Format", "Signal-to-noise"], rows, numbers="  #")
+        if len(shown) < len(compared):
+            say(f"and {len(compared) - len(shown):,} more, which --all lists")
+        say()
+    for finding in report.findings:
+        say(f"{finding.severity}: {finding}")
+    errors = sum(finding.severity == "error" for finding in report.findings)
+    quantized = sum(tensor.quantized for tensor in report.tensors)
+    contents = f"{quantized:,} of {len(report.tensors):,} weights are quantized"
+    dialect = f" ({report.dialect})" if report.dialect else ""
+    verdict = f"failed with {_count(errors, 'error')}" if errors else "passed"
+    say(f"{report.source} {verdict}; {contents}{dialect}.")
+
+
+def _by_pattern(tensors: Iterable[TensorReport]) -> list[list[TensorReport]]:
+    """Groups what differs only in the number of its layer or expert."""
+    groups: dict[tuple[str, ...], list[TensorReport]] = defaultdict(list)
+    for tensor in tensors:
+        groups[_NUMBER.sub("*", tensor.name), tensor.format_after, tensor.reason].append(tensor)
+    return [*groups.values()]
+
+
+def _title(group: Sequence[TensorReport]) -> str:
+    """A name with a star for each number that differs."""
+    parts = zip(*(tensor.name.split(".") for tensor in group), strict=True)
+    return ".".join(options[0] if len({*options}) == 1 else "*" for options in parts)
+
+
+def _row(title: str, format_name: str, tensors: Sequence[TensorReport]) -> list[str]:
+    ratios = [tensor.snr_db for tensor in tensors if tensor.snr_db is not None]
+    span = dict.fromkeys(decibels(pick(ratios)) for pick in (min, max) if ratios)
+    return [
+        title,
+        f"{len(tensors):,}",
+        format_name,
+        _size(sum(tensor.bytes_before for tensor in tensors)),
+        _size(sum(tensor.bytes_after for tensor in tensors)),
+        " to ".join(span).replace(" dB to", " to"),
+        f"{sum(tensor.changed or 0 for tensor in tensors):,}" if ratios else "",
+    ]
+
+
+def _print_reasons(title: str, tensors: Sequence[TensorReport]) -> None:
+    reasons: dict[str, list[str]] = defaultdict(list)
+    for group in _by_pattern(tensors):
+        reasons[group[0].reason].append(_title(group))
+    if reasons:
+        say()
+        say(title)
+    for reason, names in reasons.items():
+        say(f"  {reason}")
+        for name in names:
+            say(f"    {name}")
+
+
+def _conclusion(report: Report) -> str:
+    rule = f" (rule {report.rule})" if report.rule else ""
+    facts = [f"{report.recipe}{rule}"] if report.recipe else []
+    facts += [f"{report.dialect} dialect"] if report.dialect else []
+    facts.append(f"{_size(report.bytes_before)} to {_size(report.bytes_after)}")
+    if report.command == "convert" and not report.dry_run:
+        changed = sum(tensor.changed or 0 for tensor in report.tensors)
+        facts.append(f"{_count(changed, 'value')} changed" if changed else "every value exact")
+    if report.resumed_shards:
+        facts.append(f"resumed after {_count(report.resumed_shards, 'finished shard')}")
+    return (
+        f"{'Would write' if report.dry_run else 'Wrote'} {report.destination}: {', '.join(facts)}."
+    )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _size(count: int) -> str:
+    power = min(int(math.log10(max(count, 1)) // 3), 4)
+    return f"{count / 1000**power:.{min(power, 1)}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
