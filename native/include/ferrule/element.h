@@ -101,6 +101,10 @@ constexpr bool is(DLDataType dtype) {
 }
 
 inline std::string dtype_name(DLDataType dtype) {
+  if (dtype.code == kDLComplex) {  // TVM FFI has no name for these.
+    const std::string name = detail::concat("complex", dtype.bits);
+    return dtype.lanes == 1 ? name : detail::concat(name, 'x', dtype.lanes);
+  }
   TVMFFIAny text{};
   if (dtype.code > kDLFloat4_e2m1fn || TVMFFIDataTypeToString(&dtype, &text) != 0) {
     return detail::concat("dtype(code=", dtype.code, ", bits=", dtype.bits, ", lanes=", dtype.lanes,

@@ -21,7 +21,7 @@ from ferrule.kernels.registry import kernel
 
 
 class IreeFunction:
-    """An implementation for `Kernel.implement`. If its results' shapes are static, call it directly."""
+    """An implementation for `Kernel.implement`; a kernel too if its results' shapes are static."""
 
     def __init__(self, content: bytes, function: str, *, share: bool) -> None:
         self._entry = Entry(content, function)

@@ -18,7 +18,7 @@ _Array = np.ndarray[Any, Any]
 
 
 class IreeCall:
-    """Passes a kernel's arguments to the module, and its results to the `mut` arrays and outputs."""
+    """Passes a kernel's arguments to the module, and its results to what the kernel writes."""
 
     def __init__(
         self, entry: Entry, signature: Signature, types: Mapping[str, DType], *, share: bool
@@ -73,7 +73,7 @@ class IreeCall:
             if not isinstance(value, np.ndarray):
                 passed.append(value)
             elif index in self._targets:
-                # Storing one result into a `mut` array must not change another that is a view of it.
+                # Storing one result into a `mut` array must not change another that aliases it.
                 passed.append(_aligned(value, copy=index < self._input_count))
             elif shared is None and value.size:
                 watches[index] = WriteWatch(value)

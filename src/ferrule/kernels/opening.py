@@ -48,5 +48,4 @@ def open_library(path: Path) -> tuple[ctypes.CDLL, str]:
 @functools.cache
 def load_thread_pool() -> None:
     """Registers ferrule.parallel_for, without which a kernel's loops run serially."""
-    if Path(native.package_library("libferrule_cpu.so")).exists():
-        native.load_library(native.package_library("libferrule_cpu.so"))
+    native.load_library(native.package_library("libferrule_cpu.so"))

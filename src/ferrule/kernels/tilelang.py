@@ -92,7 +92,7 @@ def _limits(own: Parameter) -> tuple[int, int]:
 def _kept_axes(
     signature: Signature, own: Parameter, declared: Array | Scalar, types: Mapping[str, DType]
 ) -> int:
-    """Checks that a parameter fits its declaration. Leading axes may fold into the program's first."""
+    """Checks that a parameter fits its declaration. Leading axes may fold into one."""
     subject = f"{signature.short_name}: the TileLang program"
     misfit = SignatureError(f"{subject} takes `{own}`, which does not fit `{declared}`")
     if (own.dims is None) != isinstance(declared, Scalar):

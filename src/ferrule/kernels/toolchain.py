@@ -44,9 +44,9 @@ def _find(variable: str, names: Sequence[str], wanted: str) -> list[str]:
     for name in chosen[:1] or names:
         if found := shutil.which(name):
             return [found, *chosen[1:]]
-    tried = f"{variable} is {chosen[0]}, which" if chosen else f"each of {', '.join(names)}"
+    tried = f"{chosen[0]} from {variable}" if chosen else ", ".join(names)
     raise Error(
-        f"no compiler: {tried} was not found; install {wanted}, or set {variable} to its path",
+        f"no compiler: tried {tried}; install {wanted}, or set {variable} to its path",
         code=Code.UNAVAILABLE,
     )
 

@@ -1,0 +1,273 @@
+"""`check`: what is tried, and in which order."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import importlib.util
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ferrule.core.devices import CPU, backend
+from ferrule.core.dtypes import DType
+from ferrule.core.errors import Code, DTypeError, Error, SignatureError
+from ferrule.kernels.kernel import Kernel
+from ferrule.testing.arrays import Values
+from ferrule.testing.cases import Case, Generator
+from ferrule.testing.comparing import Reference, Tolerance, blaming
+from ferrule.testing.drivers import DRIVERS, Driver, Function, as_function
+from ferrule.testing.gradients import Gradients, differentiable
+from ferrule.testing.guarding import Guards
+
+_MAPPED_ITEMS = 3
+
+
+@dataclasses.dataclass
+class Report:
+    """What a passing check did."""
+
+    #: How many cases passed each way: "guarded cpu", "torch", "jax.jit", "jax vmap", ...
+    passed: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    #: What was left out, and why.
+    skipped: list[str] = dataclasses.field(default_factory=list)
+
+    def __str__(self) -> str:
+        counts = ", ".join(f"{where} ({count})" for where, count in self.passed.items())
+        return "\n".join([f"passed: {counts}", *(f"skipped: {why}" for why in self.skipped)])
+
+
+def check(
+    kernel: Kernel,
+    reference: Callable[..., Any],
+    *,
+    values: Mapping[str, Any] | None = None,
+    frameworks: Sequence[str] | None = None,
+    compiled: bool = True,
+    gradients: bool | Sequence[str] = True,
+    rtol: float | None = None,
+    atol: float | None = None,
+    widen: bool = True,
+    seed: int = 0,
+) -> Report:
+    """Raises a CheckError unless the kernel agrees with `reference` and keeps to its signature.
+
+    `reference` takes the kernel's arguments by position, as NumPy arrays, and returns its results.
+    Floats reach it as float64, unless `widen` is false. `values` gives the choices for a dim, an
+    axis group, a type variable or a scalar, or a function `(rng, shape, sizes)` that fills an
+    array. `frameworks` defaults to all that are installed. `gradients` may name the arguments
+    whose gradients count. The check runs on the CPU.
+    """
+    if not isinstance(kernel, Kernel) or not callable(reference):
+        raise SignatureError(
+            f"check takes a kernel and a reference function, but got {type(kernel).__name__} "
+            f"and {type(reference).__name__}"
+        )
+    arrays = [parameter.name for parameter in kernel.signature.arrays]
+    wanted = arrays * gradients if isinstance(gradients, bool) else _names(gradients)
+    if unknown := set(wanted).difference(arrays):
+        raise SignatureError(f"gradients= takes {', '.join(arrays)}, but got {min(unknown)!r}")
+    checker = _Checker(
+        kernel,
+        Reference(reference, widen and not isinstance(reference, Kernel)),
+        Generator(kernel.signature, values or {}, seed),
+        Tolerance(rtol, atol),
+        compiled=compiled,
+    )
+    names = _frameworks(frameworks, checker.report)
+    # Guarded calls come first: a kernel that strays would corrupt a framework's heap.
+    groups = [checker.guarded(types) for types in checker.type_combinations()]
+    drivers = [DRIVERS[name]() for name in names]
+    for driver in drivers:
+        for group in groups:
+            checker.in_framework(driver, group)
+    checker.gradients(drivers, [group[0][0] for group in groups], wanted, seed)
+    checker.report.skipped = list(dict.fromkeys(checker.report.skipped))
+    return checker.report
+
+
+def _names(given: Sequence[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
+
+
+def _frameworks(chosen: Sequence[str] | None, report: Report) -> list[str]:
+    if chosen is None:
+        absent = [name for name in DRIVERS if importlib.util.find_spec(name) is None]
+        report.skipped += [f"{name} is not installed" for name in absent]
+        return [name for name in DRIVERS if name not in absent]
+    if unknown := set(_names(chosen)).difference(DRIVERS):
+        raise Error(f"unknown framework {min(unknown)!r}; there are {', '.join(DRIVERS)}")
+    return list(dict.fromkeys(["numpy", *_names(chosen)]))
+
+
+class _Checker:
+    def __init__(
+        self,
+        kernel: Kernel,
+        reference: Reference,
+        generator: Generator,
+        tolerance: Tolerance,
+        *,
+        compiled: bool,
+    ) -> None:
+        self._kernel = kernel
+        self._reference = reference
+        self._generator = generator
+        self._tolerance = tolerance
+        self._compiled = compiled
+        self.report = Report()
+
+    def type_combinations(self) -> list[dict[str, DType]]:
+        """Those that have an implementation on the CPU."""
+        implementations = self._kernel._implementations
+        served: dict[str, list[DType]] = {}
+        for implementation in implementations.all:
+            if implementation.backend.device_type != "cpu":
+                self.report.skipped.append(f"{implementation.backend.name} is not on the CPU")
+            for name, types in implementation.types.items():
+                served[name] = sorted({*served.get(name, ()), *types}, key=lambda t: t.value)
+        found = []
+        for types in self._generator.type_combinations(served):
+            try:
+                implementations.choose(CPU, types, self._kernel._forced)
+                found.append(types)
+            except DTypeError as error:
+                self.report.skipped.append(str(error))
+        if not found:
+            raise DTypeError(self.report.skipped[-1], code=Code.UNIMPLEMENTED)
+        return found
+
+    def guarded(self, types: Mapping[str, DType]) -> list[tuple[Case, list[Values]]]:
+        """Checks each backend's memory accesses and values; returns the cases and their answers."""
+        group = []
+        for case in self._generator.cases(types):
+            try:
+                group.append((case, self._reference(case)))
+            except Error:
+                if not (group and case.empty):
+                    raise
+                self.report.skipped.append(f"the reference has no answer for {case}")
+        for name, variant in self._variants(types):
+            guards, where = Guards(variant), f"guarded {name}"
+            for case, expected in group:
+                with blaming(case, where):
+                    results = guards.run(case, self._tolerance)
+                    guards.check_batch(case, self._tolerance)
+                    self._tolerance.compare(case, results, expected)
+                self.report.passed[where] += 1
+        return group
+
+    def _variants(self, types: Mapping[str, DType]) -> Iterator[tuple[str, Kernel]]:
+        """The kernel as a caller gets it, then held to its fallback if that serves too."""
+        kernel = self._kernel
+        first = kernel._implementations.choose(CPU, types, kernel._forced).backend
+        yield first.name, kernel
+        if first.fallback and not kernel._forced:
+            try:
+                kernel._implementations.choose(CPU, types, backend(first.fallback))
+            except Error:
+                return
+            yield first.fallback, kernel.using(first.fallback)
+
+    def in_framework(self, driver: Driver, group: list[tuple[Case, list[Values]]]) -> None:
+        first, answer = group[0]
+        if not self._holds(driver, first):
+            return
+        for case, expected in group:
+            self._run(driver, driver.name, case, as_function(self._kernel, case), expected)
+        if self._compiled and driver.compiler:
+            function = driver.compile(as_function(self._kernel, first))
+            self._run(driver, driver.compiler, first, function, answer)
+        if driver.maps:
+            self._map(driver, first)
+
+    def _holds(self, driver: Driver, case: Case) -> bool:
+        if not any(case.arrays()) and driver.name != "numpy":
+            self.report.skipped.append(f"no array argument can say that a call is {driver.name}'s")
+            return False
+        lacking = [spec.dtype for spec in case.specs.values() if not driver.holds(spec.dtype)]
+        self.report.skipped += [f"{driver.name} has no {element}" for element in lacking]
+        return not lacking
+
+    def _arrays(self, driver: Driver, case: Case) -> list[Any]:
+        return [
+            # No framework writes through every layout, and the guarded calls have tried them.
+            driver.array(a, case.specs[p.name].dtype, "contiguous" if p.mut else case.layout)
+            for _, p, a in case.arrays()
+        ]
+
+    def _run(
+        self, driver: Driver, where: str, case: Case, function: Function, expected: list[Values]
+    ) -> None:
+        with driver.scope(case), blaming(case, where):
+            results = function(*self._arrays(driver, case))
+            self._tolerance.compare(case, list(map(driver.adapter.to_numpy, results)), expected)
+        self.report.passed[where] += 1
+
+    def _map(self, driver: Driver, case: Case) -> None:
+        """vmap equals a loop: over all arrays, and over only the first and those written to."""
+        every = [index for index, _, _ in case.arrays()]
+        fewest = [index for index, p, _ in case.arrays() if p.mut or index == every[0]]
+        for mapped in [every, *([fewest] if fewest != every else [])]:
+            fresh = [self._generator.refilled(case) for _ in range(_MAPPED_ITEMS)]
+            items = [case.with_arrays({i: other.values[i] for i in mapped}) for other in fresh]
+            expected = [np.stack(each) for each in zip(*map(self._reference, items), strict=True)]
+            stacked = {i: np.stack([item.values[i] for item in items]) for i in mapped}
+            axes = tuple(0 if index in mapped else None for index in every)
+            function = driver.map(as_function(self._kernel, case), axes)
+            self._run(driver, f"{driver.name} vmap", case.with_arrays(stacked), function, expected)
+
+    def gradients(
+        self, drivers: list[Driver], cases: list[Case], names: Sequence[str], seed: int
+    ) -> None:
+        if not names or self._kernel._operation.vjp is None:
+            self.report.skipped += ["the kernel has no vjp"] if names else []
+            return
+        # Differences are sharpest in wide types, where every framework also has the operators.
+        wide = [
+            c
+            for c in cases
+            if all(s.dtype.bits != 16 for s in c.specs.values() if differentiable(s.dtype))
+        ]
+        if not wide and not self._reference.widen:
+            self.report.skipped.append("gradients need float32 or widen=True")
+            return
+        for case in wide or cases[:1]:
+            expected = Gradients(case, self._reference, names, np.random.default_rng(seed))
+            if not (expected.positions and expected.cotangents):
+                self.report.skipped.append(f"nothing has a gradient in {case}")
+                continue
+            # NumPy has no autograd, so alone it calls the vjp itself.
+            for driver in drivers[1:] or drivers:
+                if self._holds(driver, case):
+                    self._pull_back(driver, case, expected, compiled=False)
+                    if self._compiled and driver.compiler:
+                        self._pull_back(driver, case, expected, compiled=True)
+
+    def _pull_back(
+        self, driver: Driver, case: Case, expected: Gradients, *, compiled: bool
+    ) -> None:
+        where = f"{driver.compiler if compiled else driver.name} gradient"
+        function = as_function(self._kernel, case)
+        present = [index for index, _, _ in case.arrays()]
+        specs = [case.specs[parameter.name] for parameter in case.results]
+        with driver.scope(case), blaming(case, where):
+            arrays = self._arrays(driver, case)
+            cotangents = {
+                i: driver.array(c, specs[i].dtype) for i, c in expected.cotangents.items()
+            }
+            if driver.name == "numpy":
+                outputs = function(*arrays)
+                every = [cotangents.get(i, np.zeros_like(y)) for i, y in enumerate(outputs)]
+                given = case.with_arrays(dict(zip(present, arrays, strict=True))).values
+                by_position = self._kernel._operation.gradients(
+                    driver.adapter, given, outputs, every
+                )
+                found: Sequence[Any] = [by_position[index] for index in expected.positions]
+            else:
+                wanted = [present.index(index) for index in expected.positions]
+                function = driver.compile(function) if compiled else function
+                found = driver.pull_back(function, arrays, wanted, cotangents)
+            expected.compare([None if g is None else driver.adapter.to_numpy(g) for g in found])
+        self.report.passed[where] += 1
