@@ -67,7 +67,12 @@ class Paddle:
         return tensor.numpy()
 
     def compile(self, function):
-        return self.paddle.jit.to_static(function, full_graph=True)
+        # to_static parses the source, and can read neither a lambda nor *args.
+        def call(arrays):
+            return function(*arrays)
+
+        static = self.paddle.jit.to_static(call, full_graph=True)
+        return lambda *arrays: static(list(arrays))
 
     def owns(self, value):
         return isinstance(value, self.paddle.Tensor)

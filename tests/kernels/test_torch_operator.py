@@ -87,6 +87,7 @@ def test_inductor_compiles_once_for_all_sizes_with_gradients_and_writes():
         same(total, 2 * tensor(5, seed=1))
         same(y, (x.T * w + 0.5) * total)
         same(w.grad, (x.T * total).sum(0))
+    assert torch._functorch.config.donated_buffer
 
 
 def test_compiled_scalars_may_change_between_calls():

@@ -10,8 +10,10 @@ import functools
 from typing import Any
 
 import torch
+from torch._dynamo.callback import callback_handler
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.utils import get_current_node
+from torch._functorch import config as aot_config
 
 from ferrule.core.errors import Error
 from ferrule.core.operation import OPERATIONS
@@ -25,12 +27,33 @@ def _traceable(kind: type[Error]) -> Any:
     return type(kind.__name__, (Unsupported, kind), {"__module__": kind.__module__})
 
 
+def _keep_saved_tensors() -> None:
+    """Stops this graph's backward pass from reusing the memory of the tensors that it saved.
+
+    Inductor writes a `mut` argument in place, yet takes it for a temporary when the backward pass
+    needs it, and would overwrite the caller's tensor with a gradient.
+    """
+    if aot_config.donated_buffer:
+        aot_config.donated_buffer = False
+        callback_handler.register_end_callback(_donate_again)
+
+
+def _donate_again(_: Any) -> None:
+    aot_config.donated_buffer = True
+    # A new list, because the old one is being walked.
+    others = [c for c in callback_handler.end_callbacks if c is not _donate_again]
+    callback_handler.end_callbacks = others
+
+
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    operation, tracing = OPERATIONS[name], get_current_node() is not None
+    if tracing and operation.mut_positions and torch.is_grad_enabled():
+        _keep_saved_tensors()
     try:
-        return ADAPTER.call(OPERATIONS[name], tuple(args), dict(kwargs))
+        return ADAPTER.call(operation, tuple(args), dict(kwargs))
     except Error as error:
-        if get_current_node() is None:
+        if not tracing:
             raise
         traced = _traceable(type(error))(str(error))
         traced.code = error.code

@@ -119,6 +119,10 @@ def from_numpy(array: np.ndarray[Any, Any], like: Any = None) -> torch.Tensor:
     place = "cpu" if like is None else like.device
     if torch.compiler.is_dynamo_compiling():
         return torch.from_numpy(array).to(place)
+    if like is not None and not like.is_cpu and array.size == 1 and array.dtype.kind in "if":
+        # A copy from the host would wait for the stream, which graph capture forbids.
+        held = stored_type(numpy_adapter.describe(array).dtype)
+        return torch.full(array.shape, array.item(), dtype=held, device=place)
     element = numpy_adapter.describe(array).dtype
     values = np.array(numpy_adapter.to_numpy(array), order="C")
     if values.dtype.isbuiltin == 1:
