@@ -10,6 +10,7 @@ from support import SHARED
 
 import ferrule
 from ferrule import recipes
+from ferrule.quant.arrays import on_host
 
 SIDES = ("rowwise", "colwise")
 _STORED = {"F32": "f4", "F16": "f2", "U16": "u2", "U8": "u1", "I64": "i8"}
@@ -69,12 +70,10 @@ def load(*kinds):
 
 def compute(x, recipe, flatten_axis=-1, state=None):
     """All that a vector may hold, by key, as `Quantized`s and arrays. It can be compiled."""
-    found = {}
-    options = {"flatten_axis": flatten_axis, "state": state}
-    found["rowwise"], found["colwise"] = ferrule.quantize(x, recipe, "both", **options)
-    if isinstance(recipe, (recipes.MX, recipes.NVFP4)) and len(x.shape) == 2:
-        for side in SIDES:
-            found[f"{side}.swizzled"] = ferrule.quantize(x, recipe, side, "swizzled").scale
+    swizzles = isinstance(recipe, (recipes.MX, recipes.NVFP4)) and len(x.shape) == 2
+    scale_layout = "swizzled" if swizzles else "compact"
+    rowwise, colwise = ferrule.quantize(x, recipe, "both", scale_layout, flatten_axis, state)
+    found = {"rowwise": rowwise, "colwise": colwise}
     amax = found["rowwise"].amax
     if state is not None:
         state = recipe.update(state, amax)
@@ -84,10 +83,17 @@ def compute(x, recipe, flatten_axis=-1, state=None):
     return found
 
 
+def compute_apart(x, recipe, flatten_axis=-1, state=None):
+    """As `compute`, but with a call for each direction, and compact scales first."""
+    found = compute(x, recipe, flatten_axis, state)
+    for side in SIDES:
+        q = ferrule.quantize(x, recipe, side, "compact", flatten_axis, state)
+        found[side] = q.with_scale_layout(found[side].scale_layout)
+    return found
+
+
 def host(array):
     """Any framework's array in NumPy; as bytes, if its elements take a byte or less."""
-    from ferrule.quant.arrays import on_host
-
     return on_host(array)
 
 
@@ -98,6 +104,8 @@ def observed(found):
         q = found[side]
         arrays[f"{side}.codes"], arrays[f"{side}.scales"] = q.codes(), q.block_scales()
         arrays[f"{side}.packed"] = host(q.data)
+        if q.scale_layout == "swizzled":
+            arrays[f"{side}.swizzled"] = host(q.scale)
     if q.amax is not None:
         arrays["amax"] = host(q.amax)
     return arrays

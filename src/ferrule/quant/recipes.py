@@ -13,7 +13,7 @@ import numpy as np
 from ferrule.core.adapters import adapter_for
 from ferrule.core.dtypes import DType
 from ferrule.core.errors import Error, ShapeError
-from ferrule.core.tracing import traced_as_constant
+from ferrule.core.tracing import traceable_namespace, traced_as_constant
 from ferrule.kernels.registry import lookup
 from ferrule.quant.arrays import as_float32, beside, one_float
 from ferrule.quant.declare import kernel_for
@@ -286,10 +286,18 @@ def _settle(kind: str, values: tuple[Any, ...]) -> tuple[tuple[str, Any], ...]:
     return (*options.items(), ("_key", key))
 
 
+_BY_KEY: Final = traceable_namespace()
+
+
 @static
+def _load(key: str) -> str:
+    options, name = json.loads(key), f"recipe_{key.encode().hex()}"
+    setattr(_BY_KEY, name, _CLASSES[options.pop("kind")](**options))
+    return name
+
+
 def from_key(key: str) -> Recipe:
-    options = json.loads(key)
-    return _CLASSES[options.pop("kind")](**options)
+    return getattr(_BY_KEY, _load(key))  # type: ignore[no-any-return]
 
 
 @static

@@ -1,0 +1,108 @@
+"""Every key of every golden vector, from every framework."""
+
+import functools
+
+import numpy as np
+import pytest
+import quant_vectors as vectors
+from quant_cases import FRAMEWORKS, compiled, put
+from quant_vectors import SIDES, assert_matches, assert_same_bits
+from support import need
+
+import ferrule
+
+pytestmark = pytest.mark.usefixtures("shared_dir")
+KINDS = ("cast", "current", "delayed", "mx", "fp8_block", "nvfp4")
+
+
+def load(kind):
+    found = vectors.load(kind)
+    assert found
+    return found
+
+
+def test_no_vector_is_left_out(shared_dir):
+    files = list(shared_dir.glob("vectors/*.safetensors"))
+    assert len(vectors.load(*KINDS, "swizzle", "scale_shape")) == len(files) > 300
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("framework", ["numpy", "torch", "paddle"])
+@pytest.mark.parametrize("run", [vectors.compute, vectors.compute_apart])
+def test_eager(kind, framework, run):
+    for vector in load(kind):
+        assert_matches(vector, vectors.steps(vector, lambda x: put(x, framework), run))
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "delayed"])
+def test_jitted_in_jax(kind):
+    cases = load(kind)
+
+    def compute_all(inputs):
+        pairs = zip(inputs, cases, strict=True)
+        return [vectors.compute(x, case.recipe, case.flatten_axis) for x, case in pairs]
+
+    results = compiled(compute_all, "jax")([put(case.input, "jax") for case in cases])
+    for case, found in zip(cases, results, strict=True):
+        assert_matches(case, vectors.observed(found))
+
+
+def test_delayed_under_jax_scan():
+    jax = need("jax")
+
+    def step(recipe, state, x):
+        found = vectors.compute(x, recipe, state=state)
+        return ferrule.recipes.DelayedState(found["multiplier"], found["history"]), found
+
+    for vector in load("delayed"):
+        body = functools.partial(step, vector.recipe)
+        _, stacked = jax.lax.scan(body, vector.recipe.init(), vector.input)
+        stacked = jax.tree.map(np.asarray, stacked)
+        seen = [
+            vectors.observed(jax.tree.map(lambda leaf, i=i: leaf[i], stacked))
+            for i in range(len(vector.input))
+        ]
+        assert_matches(vector, {key: np.stack([one[key] for one in seen]) for key in seen[0]})
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_compiled_in_torch(kind):
+    """One graph with dynamic shapes serves all vectors of a recipe and a type."""
+    need("torch")
+    by_graph = {}
+    for vector in load(kind):
+        by_graph.setdefault((vector.recipe, vector.input.dtype), []).append(vector)
+    for group in by_graph.values():
+        run = compiled(vectors.compute, "torch")
+        for vector in group:
+            assert_matches(vector, vectors.steps(vector, lambda x: put(x, "torch"), run))
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_swizzling_existing_scales(framework):
+    for vector in load("swizzle"):
+        rows, columns = vector.input.shape
+        shapes = {"rowwise": (rows, columns * 32), "colwise": (rows * 32, columns)}
+        for side in SIDES:
+            data, scale = (put(a, framework) for a in (np.zeros(shapes[side], "u1"), vector.input))
+            q = ferrule.Quantized.from_parts(data, scale, "mxfp8", layout=side)
+            swizzled = q.with_scale_layout("swizzled")
+            assert_same_bits(vectors.host(swizzled.scale), vector.expected[f"{side}.swizzled"])
+            assert_same_bits(swizzled.block_scales(), vector.input)
+
+
+def test_scale_shapes():
+    def answer(shape, side, axis):
+        try:
+            return ferrule.scale_shape(shape, "mxfp8", side, "padded", axis)
+        except ferrule.ShapeError:
+            return (-1,) * len(shape)
+
+    for vector in load("scale_shape"):
+        found = {
+            f"{side}.padded_shape": np.array(
+                [answer(shape, side, vector.flatten_axis) for shape in vector.input]
+            )
+            for side in SIDES
+        }
+        assert_matches(vector, found)
