@@ -71,6 +71,8 @@ def from_torch(error: BaseException) -> Error | None:
 
     The wording is that of torch's NCCLUtils.hpp. It needs no NCCL in this process.
     """
+    if isinstance(error, Error):
+        return error if isinstance(error, NcclError) else None
     report = str(error).partition("\nException raised from ")[0]
     if timeout := re.search(
         r"NCCL timeout in: .*|Watchdog caught collective .*", report, re.DOTALL

@@ -17,6 +17,8 @@ _TYPES = {
     **{f"uint{bits}": f"u{bits}" for bits in (8, 16, 32, 64)},
     **{"float8_e4m3fn": "fp8e4nv", "float8_e5m2": "fp8e5"},
 }
+# A fused multiply-add rounds once where the source rounds twice, and Triton's default varies.
+_OPTIONS = {"enable_fp_fusion": False}
 # What Triton's own launcher would have to supply or set for such a kernel.
 _UNSUPPORTED = {
     "global_scratch_size": "global scratch memory, as tensor descriptors do",
@@ -76,7 +78,7 @@ def compile_kernel(wanted: Specialization) -> Binary:
     source = triton.compiler.ASTSource(wanted.function, wanted.types, wanted.constants, hints)
     target = triton.backends.compiler.GPUTarget("cuda", wanted.capability, 32)
     try:
-        compiled = triton.compile(source, target=target, options=dict(wanted.options))
+        compiled = triton.compile(source, target=target, options={**_OPTIONS, **wanted.options})
     except Exception as error:
         causes: list[BaseException] = [error]
         while causes[-1].__cause__:

@@ -54,8 +54,7 @@ def plan(variant: variants.Variant, types: Mapping[str, DType]) -> TritonImpleme
 
 
 def _launch(function: Any, grid: str, warps: int, **values: Any) -> Launch:
-    # A fused multiply-add rounds once where the recipes round twice.
-    options = {"num_warps": warps, "enable_fp_fusion": False, "enable_reflect_ftz": False}
+    options = {"num_warps": warps, "enable_reflect_ftz": False}
     return Launch(function, [grid], {**values, "CAPABILITY": CAPABILITY}, options, raw_bytes=True)
 
 

@@ -1,0 +1,78 @@
+"""The quantization kernels in Triton's interpreter, through the public calls and the launcher."""
+
+import functools
+
+import numpy as np
+import pytest
+import quant_vectors
+import variant_cases as cases
+from device_arrays import put
+from stand_in import INTERPRETER
+
+import ferrule
+from ferrule.quant import variants
+
+pytestmark = pytest.mark.usefixtures("driver")
+on_device = functools.partial(put, index=INTERPRETER)
+
+
+def some(make, schemes, count):
+    """`count` variants of each scheme, taking turns so that similar schemes get different ones."""
+    chosen = []
+    for turn, scheme in enumerate(schemes):
+        options = make(scheme)
+        taken = len(options) if cases.FULL else min(count, len(options))
+        step = 1 if cases.FULL else 7
+        chosen += [options[(turn * count + i) * step % len(options)] for i in range(taken)]
+    return chosen
+
+
+@pytest.mark.parametrize("vector", quant_vectors.load(), ids=lambda vector: vector.name)
+def test_shared_vector(vector, driver):
+    quant_vectors.assert_matches(vector, quant_vectors.steps(vector, on_device))
+    assert driver.launches
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        variants.Amax(),
+        *cases.tensor_scales(),
+        *cases.updates()[:: 1 if cases.FULL else 5],
+        *some(cases.quantizers, cases.SCHEMES, 2),
+        *some(cases.dequantizers, cases.STORAGES, 2),
+        *some(cases.relayouts, cases.STORAGES, 2),
+    ],
+    ids=cases.name_of,
+)
+def test_variant_matches_the_cpu(variant):
+    cases.assert_matches_cpu(variant, on_device)
+
+
+@pytest.mark.parametrize("shape", [(0, 32), (32, 0)])
+@pytest.mark.parametrize("scheme", cases.STORAGES[5::2], ids=str)
+def test_empty_tensors(scheme, shape):
+    variant = variants.Quantize(scheme, "both", cases.scale_layouts(scheme)[-1])
+    cases.assert_matches_cpu(variant, on_device, shape)
+    cases.assert_matches_cpu(cases.dequantizers(scheme)[-1], on_device, shape)
+
+
+def test_a_row_longer_than_one_block():
+    variant = variants.Quantize(cases.blockwise((1, 0)), "rowwise", "compact", stochastic=True)
+    cases.assert_matches_cpu(variant, on_device, (3, 9001))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "kernels"),
+    [
+        ("mxfp8", ["quantize_tiles"]),
+        ("nvfp4", ["tensor_amax", "quantize_tiles"]),
+        ("fp8", ["tensor_amax", "tensor_scale", "quantize_tiles"]),
+        ("fp8-block", ["quantize_tiles"]),
+    ],
+)
+def test_both_directions_and_their_scales_take_one_pass(driver, recipe, kernels):
+    scale_layout = "compact" if recipe.startswith("fp8") else "swizzled"
+    ferrule.quantize(on_device(np.ones((32, 32), np.float32)), recipe, "both", scale_layout)
+    assert [launch.name for launch in driver.launches] == kernels
+    assert not {"cuStreamSynchronize", "cuMemAlloc"}.intersection(driver.names())
