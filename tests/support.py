@@ -11,6 +11,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = Path(os.environ["FERRULE_TEST_DATA"]) if os.environ.get("FERRULE_TEST_DATA") else None
+SANITIZED = "san.so" in os.environ.get("LD_PRELOAD", "")
 
 
 def missing(what):

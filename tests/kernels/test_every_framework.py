@@ -70,10 +70,10 @@ def test_every_kind_of_scalar_arrives_unchanged(host):
         lambda x, *rest: (seen.append(rest[:-1]), rest[-1].fill(7)),
     )
 
-    y = host.run(lambda x: kernel(x, 2, 0.1, True, "é\"", "int32", -0.0))(host.array(W))
+    y = host.run(lambda x: kernel(x, 2, 0.1, True, 'é"', "int32", -0.0))(host.array(W))
 
     assert_array_equal(host.numpy(y), np.full((4, 3), 7, np.int32), strict=True)
-    assert repr(seen[-1]) == repr((2, 0.1, True, "é\"", np.dtype("int32"), -0.0))
+    assert repr(seen[-1]) == repr((2, 0.1, True, 'é"', np.dtype("int32"), -0.0))
 
 
 def test_mut_arrays_come_first_and_scratch_is_not_returned(host):

@@ -8,7 +8,7 @@ import re
 import sys
 import threading
 from collections.abc import Iterable, Mapping
-from typing import Final
+from typing import Any, Final
 
 from ferrule.core.errors import Code, Error, SignatureError
 from ferrule.core.extras import require
@@ -73,25 +73,33 @@ def _declared_name(name: str) -> str:
 
 def kernel_name(operator: str, system: str = "ferrule") -> str:
     """The kernel behind an operator. An alias applies once; an unknown name stays as it is."""
-    return _aliases_of(system).get(operator, operator)
+    if _is_paddle(system):
+        return str(_paddle_core()._get_phi_kernel_name(operator))
+    return _ALIASES.get(operator, operator)
 
 
 def op_names(kernel: str, system: str = "ferrule") -> tuple[str, ...]:
     """The operators that are aliases of a kernel; its own name, if there are none."""
-    aliases = dict(_aliases_of(system))
+    aliases = _paddle_aliases() if _is_paddle(system) else dict(_ALIASES)
     return tuple(sorted(op for op, target in aliases.items() if target == kernel)) or (kernel,)
 
 
-def _aliases_of(system: str) -> Mapping[str, str]:
+def _is_paddle(system: str) -> bool:
     if system not in ("ferrule", "paddle"):
         raise Error(f"unknown system {system!r}; aliases are known for ferrule and paddle")
-    return _ALIASES if system == "ferrule" else _paddle_aliases()
+    return system == "paddle"
+
+
+def _paddle_core() -> Any:
+    return require("paddle", extra="paddle").base.core
 
 
 @functools.cache
 def _paddle_aliases() -> Mapping[str, str]:
-    core = require("paddle", extra="paddle").base.core
-    pairs = ((op, core._get_phi_kernel_name(op)) for op in core.get_all_op_names())
+    # Paddle does not list its map, which also has gradients that are no operators of their own.
+    suffixes = ("", "_grad", "_double_grad")
+    operators = [op + suffix for op in _paddle_core().get_all_op_names() for suffix in suffixes]
+    pairs = ((op, kernel_name(op, "paddle")) for op in operators)
     return {op: target for op, target in pairs if target != op}
 
 
