@@ -79,7 +79,7 @@ def straight_through(array: Any, function: Callable[[Any], Any]) -> Any:
 def to_numpy(array: Any) -> np.ndarray[Any, Any]:
     element = describe(array).dtype
     array = np.asarray(array if array.dtype.isnative else contiguous_copy(array))
-    return pack(array.view(np.uint8), element) if lanes(element) > 1 else array  # type: ignore[no-any-return]
+    return pack(array.view(np.uint8), element) if lanes(element) > 1 else array
 
 
 def from_numpy(array: np.ndarray[Any, Any], like: Any = None) -> Any:

@@ -109,7 +109,8 @@ def kernel_for(operation: Operation, operator: Any) -> Callable[..., Any]:
             code=Code.UNIMPLEMENTED,
         )
 
-    methods = {method.__name__: staticmethod(method) for method in (forward, backward, jvp)}
+    rules: list[Callable[..., Any]] = [forward, backward, jvp]
+    methods = {rule.__name__: staticmethod(rule) for rule in rules}
     function: Any = type(operation.label, (_SingleLevelFunction,), methods)
 
     def kernel(keys: Any, *args: Any) -> Any:

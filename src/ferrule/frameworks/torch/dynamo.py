@@ -22,9 +22,17 @@ from ferrule.frameworks.torch.tensors import ADAPTER
 
 
 @functools.cache
-def _traceable(kind: type[Error]) -> Any:
+def _traceable(kind: Any) -> Any:
     """Dynamo wraps every exception but its own, so this one is both its and ours."""
     return type(kind.__name__, (Unsupported, kind), {"__module__": kind.__module__})
+
+
+def traceable(error: Error) -> Error:
+    """The same error, in a class that leaves a trace as it is."""
+    kind: Any = type(error)
+    traced: Error = _traceable(kind)(str(error))
+    traced.code = error.code
+    return traced
 
 
 def _keep_saved_tensors() -> None:
@@ -55,9 +63,7 @@ def call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     except Error as error:
         if not tracing:
             raise
-        traced = _traceable(type(error))(str(error))
-        traced.code = error.code
-        raise traced from None
+        raise traceable(error) from None
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]

@@ -41,6 +41,11 @@ def _stored_type(name: str) -> torch.dtype:
     return _HELD.get(element, torch.uint8)
 
 
+def is_sharded(tensor: torch.Tensor) -> bool:
+    """By name, because importing DTensor takes most of a second."""
+    return type(tensor).__name__ == "DTensor"
+
+
 def as_integers(tensor: torch.Tensor) -> torch.Tensor:
     """The same bits in a type that every operator takes, which float4 is not."""
     return tensor.view(torch.uint8) if tensor.dtype.itemsize == 1 else tensor
@@ -108,14 +113,23 @@ def bitcast(array: torch.Tensor, dtype: DType) -> torch.Tensor:
 
 def to_numpy(array: torch.Tensor) -> np.ndarray[Any, Any]:
     element = describe(array).dtype
+    if is_sharded(array):
+        from ferrule.frameworks.torch.sharding import gathered
+
+        array = gathered(array.detach())
     array = array.detach().resolve_conj().resolve_neg()
     bits: np.ndarray[Any, Any] = (
         array.view(_INTEGERS.get(element.itemsize, array.dtype)).cpu().numpy()
     )
-    return bits.view((UINT8 if lanes(element) > 1 else element).to("numpy"))
+    held: np.dtype[Any] = (UINT8 if lanes(element) > 1 else element).to("numpy")
+    return bits.view(held)
 
 
 def from_numpy(array: np.ndarray[Any, Any], like: Any = None) -> torch.Tensor:
+    if like is not None and is_sharded(like):
+        from ferrule.frameworks.torch.sharding import replicated
+
+        return replicated(from_numpy(array, like.to_local()), like.device_mesh)
     place = "cpu" if like is None else like.device
     if torch.compiler.is_dynamo_compiling():
         return torch.from_numpy(array).to(place)
