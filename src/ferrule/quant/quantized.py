@@ -13,6 +13,7 @@ from ferrule.core.adapters import Adapter, adapter_for
 from ferrule.core.dtypes import DType
 from ferrule.core.errors import Error, ShapeError
 from ferrule.core.packing import unpack
+from ferrule.core.splitting import is_sharded
 from ferrule.kernels.registry import lookup
 from ferrule.quant import arrays, parts, pytrees, shapes
 from ferrule.quant.form import Form, form_of
@@ -100,13 +101,17 @@ class Quantized:
     def shape(self) -> tuple[int, ...]:
         """The shape of the original."""
         form = form_of(self._key)
-        stored = arrays.shape_of(adapter_for(self.data), self.data, form.element)
+        stored = arrays.shape_of(self.data, form.element)
         check_rank(self._key, len(stored))
         return shapes.input_shape(form.side, stored, form.axis)
 
     def dequantize(self, dtype: Any = None, *, out: Any = None) -> Any:
         """The values, in the shape of the original and by default in its type."""
         name, flattens, count = plan_dequantize(self._key, dtype, len(self.data.shape))
+        if is_sharded(self.data):
+            from ferrule.quant import sharding
+
+            return sharding.dequantize(self, dtype, out)
         if not flattens:
             return lookup(name)(*(self.data, self.scale, self._tensor)[:count], out=out)
         adapter, form, shape = adapter_for(self.data), form_of(self._key), self.shape
@@ -124,6 +129,10 @@ class Quantized:
         """The same tensor, sharing `data`, with "compact", "padded" or "swizzled" scales."""
         new, name = plan_relayout(self._key, scale_layout, len(self.data.shape))
         scale = self.scale
+        if name and is_sharded(self.data):
+            from ferrule.quant import sharding
+
+            return sharding.relayout(self, new)
         if name:
             adapter, shape = adapter_for(self.data), self.shape
             scale = lookup(name)(*flattened(adapter, form_of(self._key), shape, self.data, scale))
@@ -175,7 +184,7 @@ class Quantized:
         form = form_of(self._key)
         try:
             contents = f"shape={self.shape}"
-        except Error:  # Stacked, or a tree of things other than arrays.
+        except (Error, AttributeError):  # Stacked, or a tree of things other than arrays.
             contents = f"data={self.data!r}"
         return (
             f"Quantized({form.label}, {contents}, dtype={form.dtype}, layout={form.layout!r}, "

@@ -6,6 +6,7 @@ from typing import Any
 
 from ferrule.core.adapters import Adapter, adapter_for
 from ferrule.core.errors import Error, ShapeError
+from ferrule.core.splitting import is_sharded
 from ferrule.kernels.registry import lookup
 from ferrule.quant import arrays, shapes
 from ferrule.quant.delayed import DelayedState
@@ -14,11 +15,15 @@ from ferrule.quant.plans import QuantizePlan, amax_kernel, plan_quantize
 from ferrule.quant.quantized import Quantized, flattened
 from ferrule.quant.recipes import Delayed, Recipe, key_of
 from ferrule.quant.shapes import Shape
-from ferrule.quant.static import constant
+from ferrule.quant.static import constant, refuse
 
 
 def amax(x: Any) -> Any:
     """The largest magnitude in `x` as float32[1]. It skips NaN, and is 0 if nothing is left."""
+    if is_sharded(x):
+        from ferrule.quant import sharding
+
+        return sharding.amax(x)
     return lookup(amax_kernel())(x)
 
 
@@ -56,16 +61,24 @@ def quantize(
         if shape[axis] % multiple != 0:
             for form in plan.forms:
                 check_blocks("quantize: x", form, adapter.describe(x).shape)
-    if plan.flattens:
+    sharded = is_sharded(x)
+    flattens = plan.flattens and not sharded
+    if flattens:
         shape = tuple(adapter.describe(x).shape)
         x = adapter.reshape(x, shapes.matrix(shape, plan.forms[0].axis))
+    if plan.kind == "cast" and adapter.name == "torch":
+        _check_gradient_is_not_lost(plan, x)
     inputs, scale = [x], None
     if state is not None or amax is not None or plan.kind in ("current", "delayed", "nvfp4"):
         factor, scale, amax = _whole_tensor(plan, recipe, x, state, amax)
         inputs.append(factor)
     if seed is not None:
         inputs.append(arrays.one_seed(x, seed, "quantize: seed"))
-    if out is None:
+    if sharded:
+        from ferrule.quant import sharding
+
+        outputs = sharding.quantize(plan, inputs, seed is not None, out)
+    elif out is None:
         outputs = lookup(plan.kernel)(*inputs)
     else:
         outputs = lookup(plan.kernel)(*inputs, out=_buffers(adapter, plan, shape, out, inputs))
@@ -79,7 +92,7 @@ def quantize(
             q = Quantized(form.key, outputs[2 * len(results)], outputs[2 * len(results) + 1], amax)
         else:
             q = Quantized(form.key, outputs[len(results)], scale, amax)
-        results.append(_unflattened(adapter, form, shape, q) if plan.flattens else q)
+        results.append(_unflattened(adapter, form, shape, q) if flattens else q)
     if out is not None:
         for old, new in zip(_each(out), results):  # noqa: B905
             old.data, old.scale, old._tensor = new.data, new.scale, new._tensor
@@ -98,7 +111,7 @@ def fake_quantize(
 ) -> Any:
     """`quantize(x, ...).dequantize()`, through which gradients pass unchanged."""
     if layout in ("both", 2):
-        raise Error("fake_quantize: layout is expected to be 'rowwise' or 'colwise', not 'both'")
+        refuse(Error, "fake_quantize: layout is expected to be 'rowwise' or 'colwise', not 'both'")
     adapter = adapter_for(x, "fake_quantize: x")
     if amax is not None:
         amax = adapter.stop_gradient(arrays.one_float(x, amax, "fake_quantize: amax"))
@@ -116,19 +129,31 @@ def _whole_tensor(
     """The kernel's second input, then the tensor's scale and maximum where they are known."""
     label = plan.forms[0].label
     if given is not None and plan.kind not in ("current", "nvfp4"):
-        raise Error(f"quantize: amax= is for Current and NVFP4, but the recipe is {label}")
+        refuse(Error, f"quantize: amax= is for Current and NVFP4, but the recipe is {label}")
     if isinstance(recipe, Delayed):
         recipe._check_state(state, "quantize")
         if len(state.history.shape) != 1:
-            raise ShapeError("quantize: state is a batch of states; pass one, as state[i]")
+            refuse(ShapeError, "quantize: state is a batch of states; pass one, as state[i]")
         return arrays.beside(x, state.multiplier, "quantize: state"), None, None
     if state is not None:
-        raise Error(f"quantize: state= is for Delayed, but the recipe is {label}")
+        refuse(Error, f"quantize: state= is for Delayed, but the recipe is {label}")
     largest = amax(x) if given is None else arrays.one_float(x, given, "quantize: amax")
     if plan.kind == "nvfp4":
         return largest, None, largest
     multiplier, scale = lookup(plan.tensor_scale_kernel)(largest)
     return multiplier, scale, largest
+
+
+def _check_gradient_is_not_lost(plan: QuantizePlan, x: Any) -> None:
+    """FP6 with no scale is integers alone in PyTorch, where autograd stops without a word."""
+    import torch
+
+    if plan.forms[0].element.bits == 6 and x.requires_grad and torch.is_grad_enabled():
+        refuse(
+            Error,
+            f"quantize: x requires a gradient, which {plan.forms[0].label} cannot give; "
+            "use ferrule.fake_quantize for a straight-through gradient, or x.detach()",
+        )
 
 
 def _unflattened(adapter: Adapter, form: Form, shape: Shape, q: Quantized) -> Quantized:
@@ -151,18 +176,21 @@ def _buffers(
     given = _each(out)
     if len(given) != len(plan.forms) or not all(isinstance(q, Quantized) for q in given):
         wanted = "a Quantized" if len(plan.forms) == 1 else "a rowwise and a colwise Quantized"
-        raise Error(f"quantize: out is expected to be {wanted}, but got {type(out).__name__}")
+        refuse(Error, f"quantize: out is expected to be {wanted}, but got {type(out).__name__}")
     buffers = []
     for form, q in zip(plan.forms, given):  # noqa: B905
         if q._key != form.key:
-            raise Error(
+            refuse(
+                Error,
                 f"quantize: out is expected to be {_spelled(form)}, "
-                f"but is {_spelled(form_of(q._key))}"
+                f"but is {_spelled(form_of(q._key))}",
             )
         data, scale = q.data, q.scale
         if plan.flattens:
             if q.shape != shape:
-                raise ShapeError(f"quantize: shape of out is expected to be {shape}, not {q.shape}")
+                refuse(
+                    ShapeError, f"quantize: shape of out is expected to be {shape}, not {q.shape}"
+                )
             arrays.check_contiguous(adapter, data, "quantize: out.data")
             if plan.has_blocks:
                 arrays.check_contiguous(adapter, scale, "quantize: out.scale")

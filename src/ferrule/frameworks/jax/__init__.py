@@ -20,9 +20,20 @@ from ferrule.frameworks.jax.arrays import (
     transpose,
 )
 from ferrule.frameworks.jax.custom_call import Call
-from ferrule.frameworks.jax.transforms import differentiable
+from ferrule.frameworks.jax.manual import vary_alike
+from ferrule.frameworks.jax.sharding import is_sharded, run_split, sharded_like
+from ferrule.frameworks.jax.transforms import trace
 
-__all__ = ["bitcast", "describe", "from_numpy", "reshape", "to_numpy", "transpose"]
+__all__ = [
+    "bitcast",
+    "describe",
+    "from_numpy",
+    "is_sharded",
+    "reshape",
+    "run_split",
+    "to_numpy",
+    "transpose",
+]
 
 name = "jax"
 
@@ -30,10 +41,9 @@ name = "jax"
 @functools.lru_cache(maxsize=1024)
 def _compiled(static: Call, vjp: Vjp | None) -> Any:
     """`vjp` is in the key because JAX keeps the gradients that it has traced."""
-    function = differentiable(static)
 
     def kernel(*operands: Any) -> Any:
-        return bare(function(*operands))
+        return bare(trace(static, operands))
 
     kernel.__name__ = kernel.__qualname__ = static.operation.label
     return jax.jit(kernel, inline=True)
@@ -65,7 +75,7 @@ stop_gradient = jax.lax.stop_gradient
 
 
 def straight_through(array: Any, function: Callable[[Any], Any]) -> Any:
-    return _pass_gradient(array, function(stop_gradient(array)))
+    return _pass_gradient(*vary_alike([array, sharded_like(function(stop_gradient(array)), array)]))
 
 
 @jax.custom_jvp  # type: ignore[untyped-decorator]

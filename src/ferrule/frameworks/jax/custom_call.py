@@ -17,6 +17,7 @@ from ferrule.core.native import extension
 from ferrule.core.operation import Operation
 from ferrule.core.signature import Array
 from ferrule.frameworks.jax.arrays import ADAPTER, struct_of
+from ferrule.frameworks.jax.manual import vary, varying_axes
 
 TARGET: Final = "ferrule_call"
 for _platform, _handler in extension.xla_handlers().items():
@@ -106,4 +107,5 @@ def emit(call: Call, *operands: Any) -> tuple[Any, ...]:
         has_side_effect=not written and not operation.output_count,
     )(*operands, kernel=operation.name, text=call.text, values=np.array(call.numbers, np.int64))
     kept = [True] * len(written) + [not output.scratch for output in operation.signature.outputs]
-    return tuple(array for array, keep in zip(arrays, kept, strict=True) if keep)
+    axes = varying_axes(operands)
+    return tuple(vary(array, axes) for array, keep in zip(arrays, kept, strict=True) if keep)

@@ -1,7 +1,8 @@
-"""A call's rules for `vmap` and `grad`."""
+"""A call's rules for `vmap`, `grad` and sharding."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,8 +12,11 @@ from jax.custom_derivatives import SymbolicZero
 
 from ferrule.core.batching import batch_positions, folds_into_batch
 from ferrule.core.dtypes import DType
+from ferrule.core.splitting import batch_rule
 from ferrule.frameworks.jax.arrays import ADAPTER, bitcast, describe
 from ferrule.frameworks.jax.custom_call import Call, emit
+from ferrule.frameworks.jax.manual import vary, vary_alike, varying_axes
+from ferrule.frameworks.jax.sharding import may_be_sharded, sharded_like, split
 
 Function = Callable[..., tuple[Any, ...]]
 
@@ -46,7 +50,7 @@ def _loop(function: Function, mapped: Sequence[bool], operands: Sequence[Any]) -
         narrow = array.dtype.itemsize <= 2 and jnp.issubdtype(array.dtype, jnp.floating)
         return bitcast(array, DType[f"uint{8 * array.dtype.itemsize}"]) if narrow else array
 
-    result_types = []
+    result_types: list[DType] = []
 
     def step(slices: Sequence[Any]) -> list[Any]:
         results = function(
@@ -68,9 +72,9 @@ def _is_inexact(array: Any) -> bool:
     return bool(jnp.issubdtype(array.dtype, jnp.inexact))
 
 
-def differentiable(call: Call) -> Function:
-    """The call, with its kernel's vjp, or with an error for whoever asks for a gradient."""
-    operation, function = call.operation, mappable(call)
+def differentiable(call: Call, function: Function) -> Function:
+    """`function`, with the kernel's vjp, or with an error for whoever asks for a gradient."""
+    operation = call.operation
 
     def forward(*primals: Any) -> tuple[Any, Any]:
         operands = [primal.value for primal in primals]
@@ -93,7 +97,7 @@ def differentiable(call: Call) -> Function:
         ]
         gradients = operation.gradients(ADAPTER, call.values(operands), outputs, filled)
         return tuple(
-            gradients[i].astype(array.dtype)
+            vary(gradients[i].astype(array.dtype), varying_axes([array]))
             if gradients[i] is not None and _is_inexact(array)
             else None
             for i, array in zip(call.positions, operands, strict=True)
@@ -102,3 +106,14 @@ def differentiable(call: Call) -> Function:
     wrapper: Any = jax.custom_vjp(lambda *operands: function(*operands))
     wrapper.defvjp(forward, backward, symbolic_zeros=True)
     return wrapper  # type: ignore[no-any-return]
+
+
+def trace(call: Call, operands: Sequence[Any]) -> tuple[Any, ...]:
+    """The call, with all of its rules."""
+    if not operands or not may_be_sharded(operands):
+        return differentiable(call, mappable(call))(*vary_alike(operands))
+    rule = batch_rule(call.operation.signature, call.positions, call.bind(operands))
+    results = list(split(rule, mappable(call), functools.partial(differentiable, call), operands))
+    for index, position in enumerate(call.operation.mut_positions):
+        results[index] = sharded_like(results[index], operands[call.positions.index(position)])
+    return tuple(results)

@@ -28,12 +28,13 @@ from ferrule.frameworks.torch.tensors import (
     bitcast,
     describe,
     from_numpy,
+    is_sharded,
     reshape,
     to_numpy,
     transpose,
 )
 
-__all__ = ["bitcast", "describe", "from_numpy", "reshape", "to_numpy", "transpose"]
+__all__ = ["bitcast", "describe", "from_numpy", "is_sharded", "reshape", "to_numpy", "transpose"]
 
 name = "torch"
 _REAL = frozenset(held for held in ELEMENTS if not held.is_complex)
@@ -85,12 +86,22 @@ def register(operation: Operation) -> None:
     operator_for(operation)
 
 
+def run_split(*args: Any) -> Any:
+    from ferrule.frameworks.torch import sharding
+
+    return sharding.run_split(*args)
+
+
 def stop_gradient(array: torch.Tensor) -> torch.Tensor:
     return array.detach()
 
 
 def straight_through(array: torch.Tensor, function: Callable[[Any], Any]) -> Any:
     result = function(array.detach())
+    if is_sharded(array):
+        from ferrule.frameworks.torch.sharding import sharded_like
+
+        result = sharded_like(result, array)
     if is_dynamo_compiling():
         from ferrule.frameworks.torch import dynamo
 

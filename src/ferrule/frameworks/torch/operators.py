@@ -17,7 +17,15 @@ from ferrule.core.errors import Code, DeviceError, ShapeError, SignatureError
 from ferrule.core.operation import Operation, bare
 from ferrule.core.signature import Array, Scalar, Signature
 from ferrule.frameworks.torch import autograd, batching
-from ferrule.frameworks.torch.tensors import ADAPTER, ELEMENTS, HOST, as_integers, describe, empty
+from ferrule.frameworks.torch.tensors import (
+    ADAPTER,
+    ELEMENTS,
+    HOST,
+    as_integers,
+    describe,
+    empty,
+    is_sharded,
+)
 
 _LOCK: Final = threading.RLock()
 #: With the library that keeps it registered.
@@ -129,6 +137,10 @@ def dispatch(operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) 
     """A call that autograd, a transform, a mode or a tensor subclass must see."""
     values, out = operation.arrange(ADAPTER, args, kwargs)
     arrays = [value for value in values if isinstance(value, torch.Tensor)]
+    if any(map(is_sharded, arrays)) or (out is not None and any(map(is_sharded, out))):
+        from ferrule.frameworks.torch import sharding
+
+        return sharding.call(operation, values, out)
     # Fake tensors would report these in their own words, and the dispatcher not at all.
     if out is not None or any(a.device != arrays[0].device or a.is_nested for a in arrays):
         operation.bind(ADAPTER, values, out)

@@ -1,0 +1,241 @@
+"""Runs a function on each rank's shard of DTensors. It is imported when the first one arrives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.distributed import _functional_collectives as collectives
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
+
+from ferrule.core.errors import DeviceError
+from ferrule.core.operation import Operation, bare
+from ferrule.core.splitting import Rule, Ties, batch_rule
+from ferrule.frameworks.torch import autograd
+from ferrule.frameworks.torch.failures import peer_failure
+from ferrule.frameworks.torch.straight_through import pass_gradient
+from ferrule.frameworks.torch.tensors import ADAPTER, as_integers
+
+#: For each axis of the mesh: the factor that it cuts and a placement that does so, or None.
+Cuts = list[tuple[int, Any] | None]
+
+
+def replicated(tensor: torch.Tensor, mesh: Any) -> Any:
+    return DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim)
+
+
+def redistribute(tensor: Any, placements: Sequence[Any]) -> Any:
+    if tuple(tensor.placements) == tuple(placements):
+        return tensor
+    if tensor.dtype.itemsize > 1 or (tensor.requires_grad and torch.is_grad_enabled()):
+        return tensor.redistribute(placements=placements)
+    # Neither gloo nor the padding of uneven shards takes every narrow type.
+    return _viewed(_viewed(tensor, torch.uint8).redistribute(placements=placements), tensor.dtype)
+
+
+def gathered(tensor: Any) -> torch.Tensor:
+    return redistribute(tensor, [Replicate()] * tensor.device_mesh.ndim).to_local()
+
+
+def sharded_like(tensor: Any, like: Any) -> Any:
+    return redistribute(tensor, [Replicate() if p.is_partial() else p for p in like.placements])
+
+
+def _viewed(tensor: Any, dtype: torch.dtype) -> Any:
+    if any(placement.is_partial() for placement in tensor.placements):
+        return tensor
+    local = tensor.detach().to_local().view(dtype)
+    return _joined(local, tensor.device_mesh, tensor.placements, tensor.shape)
+
+
+def _joined(local: torch.Tensor, mesh: Any, placements: Sequence[Any], shape: Any) -> Any:
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * max(shape[axis], 1)
+    local, shape = local.contiguous(), torch.Size(shape)
+    return DTensor.from_local(local, mesh, placements, shape=shape, stride=tuple(strides))
+
+
+def _chunk_edges(size: int, counts: Sequence[int]) -> list[int]:
+    """Where shards begin and end when each count in turn divides them, as `torch.chunk` does."""
+    edges = [0, size]
+    for count in counts:
+        finer = []
+        for index in range(len(edges) - 1):
+            start, end = edges[index], edges[index + 1]
+            length = (end - start + count - 1) // count
+            finer += [min(start + length * part, end) for part in range(count)]
+        edges = [*finer, size]
+    return edges
+
+
+def _can_cut(rule: Rule, index: int, cuts: Sequence[tuple[int, Any]]) -> bool:
+    """Whether these mesh axes, each a size and a placement, cut all tied axes alike."""
+    size, multiple = rule.factors[index]
+    ties = [tie for ties in (*rule.operands, *rule.results) for tie in ties if tie.factor == index]
+    if multiple == 1 and all(tie.step == 1 and tie.size == size for tie in ties):
+        return True
+    if any(type(placement) is not Shard for _, placement in cuts):
+        return False
+    counts = [count for count, _ in cuts]
+    edges = _chunk_edges(size, counts)
+    return all(edge % multiple == 0 or edge == size for edge in edges) and all(
+        _chunk_edges(tie.size, counts)
+        == [tie.size if edge == size else edge // multiple * tie.step for edge in edges]
+        for tie in ties
+    )
+
+
+def _choose_cuts(rule: Rule, mesh: Any, operands: Sequence[Any], order: Sequence[int]) -> Cuts:
+    """For each axis of the mesh, the first operand that it cuts where the rule allows decides."""
+    cuts: Cuts = []
+    for mesh_axis in range(mesh.ndim):
+        chosen = None
+        for index in order:
+            placement = operands[index].placements[mesh_axis]
+            if chosen is not None or type(placement) not in (Shard, _StridedShard):
+                continue
+            for tie in rule.operands[index]:
+                if tie.axis == placement.dim % operands[index].ndim:
+                    trial = [*cuts, (tie.factor, placement)]
+                    same = [
+                        (mesh.size(axis), cut[1])
+                        for axis, cut in enumerate(trial)
+                        if cut is not None and cut[0] == tie.factor
+                    ]
+                    chosen = trial[-1] if _can_cut(rule, tie.factor, same) else None
+        cuts.append(chosen)
+    return cuts
+
+
+def _placements(cuts: Cuts, ties: Ties, untied: Any) -> list[Any]:
+    """`untied` is for the mesh axes that cut a factor which this array lacks."""
+    placements = []
+    for cut in cuts:
+        axes = [tie.axis for tie in ties if cut is not None and tie.factor == cut[0]]
+        if cut is None or not axes:
+            placements.append(Replicate() if cut is None else untied)
+        elif type(cut[1]) is Shard:
+            placements.append(Shard(axes[0]))
+        else:
+            placements.append(_StridedShard(axes[0], split_factor=cut[1].split_factor))
+    return placements
+
+
+def _largest(values: Sequence[torch.Tensor], mesh: Any, cuts: Cuts) -> list[torch.Tensor]:
+    bits = torch.stack(list(values)).detach().view(torch.int32)
+    for mesh_axis, cut in enumerate(cuts):
+        if cut is not None:
+            bits = collectives.wait_tensor(collectives.all_reduce(bits, "max", (mesh, mesh_axis)))
+    shared = bits.view(torch.float32).unbind()
+    # They stay in the graph, so that asking for their gradient fails and does not give zeros.
+    return [pass_gradient(value, largest) for value, largest in zip(values, shared, strict=True)]
+
+
+def _mesh_of(label: str, operands: Sequence[Any]) -> Any:
+    meshes = [tensor.device_mesh for tensor in operands if isinstance(tensor, DTensor)]
+    for other in meshes[1:]:
+        if other != meshes[0]:
+            raise DeviceError(f"{label}: the DTensors are on two meshes, {meshes[0]} and {other}")
+    return meshes[0]
+
+
+def _split(
+    label: str,
+    rule: Rule,
+    function: Callable[..., Sequence[Any]],
+    operands: Sequence[Any],
+    written: Sequence[int] = (),
+) -> list[Any]:
+    mesh = _mesh_of(label, operands)
+    if mesh.get_coordinate() is None:
+        raise DeviceError(f"{label}: this rank is not in the DTensors' mesh, {mesh}")
+    operands = [t if isinstance(t, DTensor) else replicated(t, mesh) for t in operands]
+    cuts = _choose_cuts(rule, mesh, operands, [*written, *range(len(operands))])
+    shards = []
+    for index, ties in enumerate(rule.operands):
+        moved = _guarded(label, redistribute, operands[index], _placements(cuts, ties, Replicate()))
+        # Each shard has only its share of the gradient of an argument that all of them read.
+        shard = moved.to_local(grad_placements=_placements(cuts, ties, Partial()))
+        shards.append(shard if moved is operands[index] else shard.contiguous())
+    results = list(function(*shards))
+    if rule.maxima:
+        shared = _guarded(label, _largest, [results[index] for index in rule.maxima], mesh, cuts)
+        for index, value in zip(rule.maxima, shared, strict=True):
+            results[index] = value
+    for index, ties in enumerate(rule.results):
+        shape = list(results[index].shape)
+        for tie in ties:
+            shape[tie.axis] = tie.size
+        results[index] = _joined(results[index], mesh, _placements(cuts, ties, Replicate()), shape)
+    return results
+
+
+def _guarded(label: str, step: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return step(*args)
+    except RuntimeError as error:
+        failure = peer_failure(label, error)
+        if failure is None:
+            raise
+        raise failure from error
+
+
+def run_split(
+    rule: Rule, function: Callable[..., Any], options: Any, operands: Sequence[Any]
+) -> list[Any]:
+    """Plain tensors count as replicated."""
+    return _split(options.label, rule, lambda *shards: function(options, *shards), operands)
+
+
+def call(operation: Operation, values: list[Any], out: tuple[Any, ...] | None) -> Any:
+    """A kernel call in which some tensor is a DTensor."""
+    signature, label = operation.signature, operation.label
+    positions = [i for i in operation.array_positions if values[i] is not None]
+    operands = [values[i] for i in positions]
+    rule = batch_rule(signature, positions, operation.bind(ADAPTER, values, out))
+    targets = [*(values[i] for i in operation.mut_positions), *(out or ())]
+    _mesh_of(label, [*operands, *targets])
+    for position in positions:
+        _check_argument(label, signature.inputs[position].name, values[position])
+    for target in targets:
+        if not isinstance(target, DTensor) or any(p.is_partial() for p in target.placements):
+            raise DeviceError(
+                f"{label}: a tensor that is written is expected to be a sharded or replicated "
+                f"DTensor, but got {getattr(target, 'placements', 'a plain tensor')}"
+            )
+    if not any(isinstance(operand, DTensor) for operand in operands):
+        raise DeviceError(f"{label}: out is a DTensor, but no argument is")
+    if targets:
+        autograd.refuse_gradient(
+            operation, [*operands, *targets], "out=" if out else "mut arguments"
+        )
+
+    def on_shards(*shards: Any) -> Sequence[Any]:
+        local = list(values)
+        for position, shard in zip(positions, shards, strict=True):
+            local[position] = shard
+        return operation.results(ADAPTER.call(operation, tuple(local), {}))
+
+    written = [positions.index(i) for i in operation.mut_positions]
+    results = _split(label, rule, on_shards, operands, written)
+    for index, target in enumerate(targets):
+        if index >= len(written) or target.placements != results[index].placements:
+            source = _guarded(label, redistribute, results[index], target.placements)
+            as_integers(target.to_local()).copy_(as_integers(source.to_local()))
+        results[index] = target
+    torch._C._increment_version(targets)
+    return bare(results)
+
+
+def _check_argument(label: str, name: str, tensor: torch.Tensor) -> None:
+    """As in torch's own operators: nothing says that a plain tensor is the same on all ranks."""
+    if isinstance(tensor, DTensor) or tensor.numel() == 1:
+        return
+    if not DTensor._op_dispatcher._allow_implicit_replication:
+        raise DeviceError(
+            f"{label}: {name} is expected to be a DTensor like the others, but got a plain "
+            "tensor; if all ranks hold the same values, DTensor.from_local replicates it"
+        )
