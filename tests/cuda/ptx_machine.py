@@ -72,7 +72,7 @@ class Machine:
                 waiting[running] = position
                 waiting[self.active] = self.labels[operands[0]] if operands else end
                 position = waiting.min()
-            elif name not in ("bar", "barrier"):
+            elif name not in ("bar", "barrier", "createpolicy"):
                 with np.errstate(all="ignore"):
                     self.execute(name, words, *operands)
 
@@ -148,7 +148,7 @@ class Machine:
         assert not (address % size).any(), "a misaligned access"
         return memory, offsets[:, None] + np.arange(size)
 
-    def do_ld(self, words, target, place):
+    def do_ld(self, words, target, place, _cache_policy=None):
         if words[0].startswith("param"):
             return self.write(target, self.read(str(self.parameters[place.strip("[]")])))
         names, element = _names(target), TYPES[words[-1]]

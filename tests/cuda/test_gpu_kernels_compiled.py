@@ -50,7 +50,7 @@ _SOMEWHERE = [
     (Dequantize(blockwise((128, 128), E5M2), True, "padded", "float32"), None),
 ]
 if cases.FULL:
-    CASES = [(variant, None, target) for variant in cases.every_variant() for target in TARGETS]
+    CASES = [(variant, None, target) for variant in cases.covering_variants() for target in TARGETS]
 else:
     CASES = [(*case, target) for case in _EVERYWHERE for target in TARGETS]
     CASES += [(*case, TARGETS[i % len(TARGETS)]) for i, case in enumerate(_SOMEWHERE)]

@@ -10,41 +10,34 @@ from device_arrays import put
 from stand_in import INTERPRETER
 
 import ferrule
+from ferrule import recipes
 from ferrule.quant import variants
 
 pytestmark = pytest.mark.usefixtures("driver")
 on_device = functools.partial(put, index=INTERPRETER)
 
 
-def some(make, schemes, count):
-    """`count` variants of each scheme, taking turns so that similar schemes get different ones."""
-    chosen = []
-    for turn, scheme in enumerate(schemes):
-        options = make(scheme)
-        taken = len(options) if cases.FULL else min(count, len(options))
-        step = 1 if cases.FULL else 7
-        chosen += [options[(turn * count + i) * step % len(options)] for i in range(taken)]
-    return chosen
+def in_one_pass(x, recipe, flatten_axis, state=None):
+    """`quant_vectors.compute` with fewer launches: the scales are unswizzled on the host."""
+    if not isinstance(recipe, recipes.MX | recipes.NVFP4) or len(x.shape) > 2 or cases.FULL:
+        return quant_vectors.compute(x, recipe, flatten_axis, state)
+    found = {}
+    pair = ferrule.quantize(x, recipe, "both", "swizzled")
+    for side, q in zip(quant_vectors.SIDES, pair, strict=True):
+        found[side], found[f"{side}.swizzled"] = q, q.scale
+        q.data, q.scale = q.data.host, q.scale.host
+    if q.amax is not None:
+        found["multiplier"] = recipe.tensor_scale(q.amax)[0]
+    return found
 
 
 @pytest.mark.parametrize("vector", quant_vectors.load(), ids=lambda vector: vector.name)
 def test_shared_vector(vector, driver):
-    quant_vectors.assert_matches(vector, quant_vectors.steps(vector, on_device))
+    quant_vectors.assert_matches(vector, quant_vectors.steps(vector, on_device, in_one_pass))
     assert driver.launches
 
 
-@pytest.mark.parametrize(
-    "variant",
-    [
-        variants.Amax(),
-        *cases.tensor_scales(),
-        *cases.updates()[:: 1 if cases.FULL else 5],
-        *some(cases.quantizers, cases.SCHEMES, 2),
-        *some(cases.dequantizers, cases.STORAGES, 2),
-        *some(cases.relayouts, cases.STORAGES, 2),
-    ],
-    ids=cases.name_of,
-)
+@pytest.mark.parametrize("variant", cases.covering_variants(), ids=cases.name_of)
 def test_variant_matches_the_cpu(variant):
     cases.assert_matches_cpu(variant, on_device)
 

@@ -15,6 +15,14 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
+_OPTIONS = interpreter.InterpreterOptions(sanitize_overflow=False)
+_numpy_types = {}
+
+
+def _numpy_type(kind, find=interpreter._get_np_dtype):
+    name = str(kind.scalar)
+    return _numpy_types.get(name) or _numpy_types.setdefault(name, find(kind))
+
 
 @functools.cache
 def _rewritten(function):
@@ -44,6 +52,9 @@ def _interpreting(function):
         with (
             mock.patch.object(JITFunction, "__call__", _call),
             mock.patch.object(interpreter, "_convert_float", _convert_float),
+            # These two only save time.
+            mock.patch.object(interpreter, "_get_np_dtype", _numpy_type),
+            mock.patch.object(interpreter.interpreter_builder, "options", _OPTIONS),
             np.errstate(all="ignore"),
             warnings.catch_warnings(),
         ):

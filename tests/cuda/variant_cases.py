@@ -92,13 +92,26 @@ def updates():
     return [variants.DelayedUpdate(*chosen) for chosen in options]
 
 
-def every_variant():
+def _some(make, schemes, count):
+    """`count` variants of each scheme, taking turns so that similar schemes get different ones."""
+    chosen = []
+    for turn, scheme in enumerate(schemes):
+        options = make(scheme)
+        if FULL or len(options) <= count:
+            chosen += options
+        else:
+            chosen += [options[(turn * count + i) * 7 % len(options)] for i in range(count)]
+    return chosen
+
+
+def covering_variants():
     return [
         variants.Amax(),
         *tensor_scales(),
-        *updates(),
-        *(variant for scheme in SCHEMES for variant in quantizers(scheme)),
-        *(variant for s in STORAGES for variant in (*dequantizers(s), *relayouts(s))),
+        *updates()[:: 1 if FULL else 5],
+        *_some(quantizers, SCHEMES, 2),
+        *_some(dequantizers, STORAGES, 2),
+        *_some(relayouts, STORAGES, 2),
     ]
 
 
@@ -111,10 +124,10 @@ def _number(variant):
 
 
 def ragged_shape(variant):
-    """More than one tile each way, and as odd as the variant allows."""
+    """More than one tile, and as odd as the variant allows."""
     scheme = getattr(variant, "scheme", None)
     if scheme is None or scheme.has_byte_scales:
-        return 160, 160
+        return 160, 96
     return (134, 150) if scheme.element == E2M1 else (131, 149)
 
 

@@ -54,7 +54,8 @@ def plan(variant: variants.Variant, types: Mapping[str, DType]) -> TritonImpleme
 
 
 def _launch(function: Any, grid: str, warps: int, **values: Any) -> Launch:
-    options = {"num_warps": warps, "enable_reflect_ftz": False}
+    # Indices wrap on purpose, and subnormals are never flushed.
+    options = {"num_warps": warps, "sanitize_overflow": False, "enable_reflect_ftz": False}
     return Launch(function, [grid], {**values, "CAPABILITY": CAPABILITY}, options, raw_bytes=True)
 
 
@@ -116,6 +117,7 @@ def _quantize(variant: variants.Quantize, wide: DType) -> TritonImplementation:
             **values,
             **_matrix("x", tile.rows == 1),
             tensor=tensor.get(scheme.kind),
+            x_columns="n",
             seed=seed,
             tensor_scale="scale" if delayed else None,
             amax="amax" if delayed else None,

@@ -81,6 +81,7 @@ def quantize_tiles(
     amax: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
+    x_columns: tl.tensor,
     across: tl.tensor,
     RULE: tl.constexpr,
     TILE: tl.constexpr,
@@ -93,13 +94,14 @@ def quantize_tiles(
 
     `tensor` is the multiplier or NVFP4's amax. With GATHERED, `scale` holds each block's amax and is
     only read. `tensor_scale` and `amax`, which starts as zero, are outputs of delayed scaling.
+
+    `x_columns` is `n` again. If the compiler knew, it would keep every offset of the loads in
+    registers for the stores, and spill where an odd width allows no vectors.
     """
     top, left = tiles.corner(across, TILE)
-    values = tiles.load(x, top, left, m, n, TILE)
+    values = tiles.load(x, top, left, m, x_columns, TILE)
     common = 1.0 if tensor is None else tl.load(tensor)
-    random = None
-    if seed is not None:
-        random = elements.random_bits(seed, tiles.places(top, left, m, n, TILE, 1)[0])
+    random = None if seed is None else elements.random_bits(seed, tiles.indices(top, left, n, TILE))
     where = (top, left, m, n)
     if amax is not None:
         _raise_amax(amax, values)

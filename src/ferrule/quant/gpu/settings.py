@@ -169,4 +169,6 @@ def tile_around(sides: Sequence[Side], *, heavy: bool) -> Tile | None:
     columns = max(usual.columns, *extents[1::2])
     rows = usual.rows if _is_tall(sides) else usual.rows * usual.columns // columns
     rows = max(rows, *extents[0::2])
-    return _tile(sides, rows, columns, heavy) if rows * columns <= MAX_TILE else None
+    # Heavy arithmetic on two sets of blocks would spill, and is not bound by memory anyway.
+    most = MAX_TILE // 2 if heavy and len({side.block for side in sides}) > 1 else MAX_TILE
+    return _tile(sides, rows, columns, heavy) if rows * columns <= most else None

@@ -28,6 +28,20 @@ def cells(across: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def _rows(TILE: tl.constexpr) -> tl.tensor:
+    THREADS: tl.constexpr = TILE.rows // TILE.depth
+    position = tl.arange(0, TILE.rows)
+    return position % THREADS * TILE.depth + position // THREADS
+
+
+@triton.jit
+def indices(top: tl.tensor, left: tl.tensor, n: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """Each element's row-major index, modulo 2^32."""
+    within = _rows(TILE)[:, None] * n.to(tl.int32) + tl.arange(0, TILE.columns)[None, :]
+    return (top * n + left).to(tl.int32) + within
+
+
+@triton.jit
 def places(
     top: tl.tensor,
     left: tl.tensor,
@@ -37,10 +51,7 @@ def places(
     PACK: tl.constexpr,
 ) -> tl.tuple:
     """Offsets and mask of the tile in an (m, n) array with PACK elements to the unit."""
-    THREADS: tl.constexpr = TILE.rows // TILE.depth
-    position = tl.arange(0, TILE.rows)
-    rows = position % THREADS * TILE.depth + position // THREADS
-    offsets, inside = _span(top, left, m, n, rows, tl.arange(0, TILE.columns // PACK), PACK)
+    offsets, inside = _span(top, left, m, n, _rows(TILE), tl.arange(0, TILE.columns // PACK), PACK)
     if TILE.depth > 1:
         # Bytes would otherwise go sixteen to a thread, and so would the input, at half the depth.
         offsets = tl.max_contiguous(offsets, (1, _VECTOR // PACK))

@@ -1,0 +1,52 @@
+"""The quantization kernels on a GPU, bit for bit."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+import quant_reference
+import quant_vectors
+import variant_cases as cases
+
+import ferrule
+
+
+@pytest.mark.parametrize("kind", ["cast", "current", "delayed", "mx", "fp8_block", "nvfp4"])
+def test_shared_vectors(shared_dir, on_gpu, kind):
+    vectors = quant_vectors.load(kind)
+    assert vectors
+    for vector in vectors:
+        quant_vectors.assert_matches(vector, quant_vectors.steps(vector, on_gpu))
+
+
+def test_variants_match_the_cpu(torch):
+    for variant in cases.covering_variants():
+        for shape in (cases.ragged_shape(variant), (256, 384)):
+            cases.assert_matches_cpu(variant, lambda x: ferrule.to(x, "torch").cuda(), shape)
+
+
+def test_every_bfloat16_in_every_format(on_gpu):
+    x = np.arange(2**16, dtype=np.uint16).view(ml_dtypes.bfloat16).reshape(256, 256)
+    for element in quant_reference.FORMATS:
+        codes = ferrule.quantize(on_gpu(x), ferrule.recipes.Cast(element)).codes()
+        np.testing.assert_array_equal(codes, quant_reference.cast(x.astype("f4"), element), element)
+
+
+def test_a_large_jitted_round_trip_matches_the_cpu(jax):
+    x = np.random.default_rng(0).standard_normal((2048, 4096)).astype(ml_dtypes.bfloat16)
+
+    def round_trips(x):
+        recipes = ("fp8", "fp8-channel", "fp8-block", "mxfp8", "mxfp6", "mxfp4", "nvfp4")
+        return [q.dequantize() for recipe in recipes for q in ferrule.quantize(x, recipe, "both")]
+
+    for found, wanted in zip(jax.jit(round_trips)(x), round_trips(x), strict=True):
+        quant_vectors.assert_same_bits(np.asarray(found), wanted)
+
+
+def test_offsets_beyond_32_bits(torch):
+    if torch.cuda.mem_get_info()[0] < 20 * 2**30:
+        pytest.skip("this needs 20 GiB of free GPU memory")
+    x = torch.zeros(2**17 + 128, 2**15, dtype=torch.bfloat16, device="cuda")
+    x[-128:].normal_()
+    pair, wanted = (ferrule.quantize(part, "mxfp8", "both") for part in (x, x[-128:].cpu()))
+    for q, tail in zip(pair, wanted, strict=True):
+        assert torch.equal(q.data[-128:].view(torch.uint8).cpu(), tail.data.view(torch.uint8))
