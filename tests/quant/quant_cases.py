@@ -76,7 +76,7 @@ def expected_storage(result, recipe, layout, scale_layout):
 
 @np.errstate(all="ignore")
 def assert_same_values(actual, wanted):
-    """Bit for bit once `wanted` is rounded to the type of `actual`; any NaN is as good as another."""
+    """Bit for bit once `wanted` is rounded to the type of `actual`; all NaNs are alike."""
     actual = ferrule.to(actual.detach() if hasattr(actual, "detach") else actual, "numpy")
     wanted = wanted.astype(actual.dtype)
     np.testing.assert_array_equal(np.isnan(actual), np.isnan(wanted))

@@ -21,7 +21,7 @@ from_parts = ferrule.Quantized.from_parts
 
 
 def test_presets():
-    assert recipes.PRESETS == {
+    assert {
         "fp8": Current("float8_e4m3fn", pow2=False, epsilon=0.0),
         "fp8-channel": Blockwise("e4m3", [1, None], pow2=False),
         "fp8-block": Blockwise("e4m3", (128, 128), pow2=False),
@@ -29,7 +29,7 @@ def test_presets():
         "mxfp6": MX("e2m3"),
         "mxfp4": MX(ferrule.dtype("fp4")),
         "nvfp4": NVFP4((1, 16), "amax"),
-    }
+    } == recipes.PRESETS
     assert quantize(X, "MXFP8").recipe == recipes.resolve("mxfp8")
 
 
@@ -80,7 +80,10 @@ def test_scaling_modes(recipe, jax_mode, nvte_mode, scaling):
 
 
 def test_layouts_have_numbers():
-    assert [quantize(X, "mxfp8", ferrule.Layout(n)).layout for n in (0, 1)] == ["rowwise", "colwise"]
+    assert [quantize(X, "mxfp8", ferrule.Layout(n)).layout for n in (0, 1)] == [
+        "rowwise",
+        "colwise",
+    ]
     assert [q.layout for q in quantize(X, "mxfp8", 2)] == ["rowwise", "colwise"]
 
 
@@ -159,7 +162,11 @@ REFUSALS = [
     (lambda: from_parts(BYTES, BYTES[:, :2], "mxfp4"), ShapeError, "be (32, 4), but got (32, 2)"),
     (lambda: from_parts(BYTES, None, "fp8"), Error, "fp8 needs a scale"),
     (lambda: from_parts(BYTES, 1.0, Cast("e4m3")), Error, "has no scale"),
-    (lambda: from_parts(BYTES, BYTES[:, :8], "nvfp4"), Error, "exactly one of amax=, global_scale="),
+    (
+        lambda: from_parts(BYTES, BYTES[:, :8], "nvfp4"),
+        Error,
+        "exactly one of amax=, global_scale=",
+    ),
     (lambda: from_parts(BYTES, 1.0, "fp8", global_scale=2.0), Error, "fp8 has no global_scale"),
 ]
 

@@ -23,7 +23,12 @@ from ferrule import Quantized
 from ferrule.recipes import MX, NVFP4, Blockwise, Delayed
 
 every_storage = pytest.mark.parametrize("recipe", STORAGES, ids=repr)
-TENSORS = [((2, 32, 64), -1), ((64, 2, 32), 1), ((2, 32, 2, 32), -2), ((1, 2, 1, 1, 32, 1, 1, 32), 5)]
+TENSORS = [
+    ((2, 32, 64), -1),
+    ((64, 2, 32), 1),
+    ((2, 32, 2, 32), -2),
+    ((1, 2, 1, 1, 32, 1, 1, 32), 5),
+]
 
 
 def check_against_its_matrix(x, given, recipe, axis, layouts):
@@ -145,7 +150,9 @@ def test_from_parts_takes_plain_bytes(framework):
     x = normal((2, 32, 64))
     for recipe in STORAGES if framework != "jax" else [MX("e2m3"), NVFP4()]:
         for made in ferrule.quantize(x, recipe, "both", "padded"):
-            data, scale = (p if p is None else put(host(p), framework) for p in (made.data, made.scale))
+            data, scale = (
+                p if p is None else put(host(p), framework) for p in (made.data, made.scale)
+            )
             options = {"layout": made.layout, "scale_layout": "padded", "amax": made.amax}
             q = Quantized.from_parts(data, scale, recipe, **options)
             assert_same_values(q.dequantize(), made.dequantize())

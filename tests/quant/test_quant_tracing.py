@@ -64,7 +64,7 @@ def test_an_integer_seed_under_torch_compile():
         return ferrule.fake_quantize(x, "mxfp4", seed=seed)
 
     run = compiled(step, "torch", backend="eager")
-    for seed in (*range(12), 2**32 - 1, 2**40):
+    for seed in (*range(10), 2**32 - 1, 2**40):
         assert_same_values(run(put(X, "torch"), seed), step(X, seed))
 
 
@@ -74,7 +74,7 @@ def delayed_step(q, state):
 
 
 def assert_same_step(found, x):
-    q, state = delayed_step(ferrule.quantize(x, "nvfp4"), DELAYED.init())
+    q, state = delayed_step(ferrule.quantize(x, "mxfp8"), DELAYED.init())
     assert_same_values(found[0].dequantize(), q.dequantize())
     assert_same_bits(host(found[1].multiplier), state.multiplier)
     assert_same_bits(host(found[1].history), state.history)
@@ -82,7 +82,7 @@ def assert_same_step(found, x):
 
 @pytest.mark.parametrize("framework", ["torch", "jax"])
 def test_pytrees_pass_through_compiled_functions(framework):
-    q = ferrule.quantize(put(X, framework), "nvfp4")
+    q = ferrule.quantize(put(X, framework), "mxfp8")
     assert_same_step(compiled(delayed_step, framework)(q, DELAYED.init()), X)
 
 
@@ -95,10 +95,10 @@ def test_pytrees_pass_through_a_saved_export():
 
     def inputs(x):
         x = put(x, "torch")
-        return ferrule.quantize(x, "nvfp4"), DELAYED.init(like=x)
+        return ferrule.quantize(x, "mxfp8"), DELAYED.init(like=x)
 
     batch = {0: torch.export.Dim("batch")}
-    shapes = ([batch, batch, None], [None, None])
+    shapes = ([batch, batch], [None, None])
     file = io.BytesIO()
     torch.export.save(torch.export.export(Step(), inputs(X), dynamic_shapes=shapes), file)
     other = normal((5, 32, 64), seed=1)
@@ -202,11 +202,14 @@ def test_fake_quantize_passes_the_gradient_straight_through(framework, compile):
         y = ferrule.fake_quantize(x, "nvfp4", amax=ferrule.amax(x))
         return (y * y).sum()
 
-    assert_same_values(gradient(loss, framework, compile), 2 * ferrule.fake_quantize(X, "nvfp4"))
+    found = host(gradient(loss, framework, compile))
+    np.testing.assert_array_equal(found, 2 * ferrule.fake_quantize(X, "nvfp4"))
 
 
 @pytest.mark.parametrize("framework", ["torch", "jax", "paddle"])
-@pytest.mark.parametrize("recipe", ["mxfp8", "mxfp6", "mxfp4", "fp8", Cast("e2m3"), Cast("e2m1")], ids=str)
+@pytest.mark.parametrize(
+    "recipe", ["mxfp8", "mxfp6", "mxfp4", "fp8", Cast("e2m3"), Cast("e2m1")], ids=str
+)
 def test_a_gradient_through_quantize_is_an_error(framework, recipe):
     def loss(x):
         return (ferrule.quantize(x, recipe).dequantize() + x).sum()

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ferrule.core.adapters import Adapter, adapter_for
+from ferrule.core.adapters import Adapter, adapter_for, adapter_of_class
 from ferrule.core.dtypes import UINT8, DType, lanes
 from ferrule.core.errors import DeviceError, DTypeError, Error, ShapeError
 from ferrule.quant.shapes import Shape
+from ferrule.quant.static import refuse
 
 
-def shape_of(adapter: Adapter, array: Any, element: DType) -> Shape:
+def shape_of(array: Any, element: DType) -> Shape:
     """Counts elements, also where bytes carry them."""
+    adapter = adapter_of_class(type(array))
+    if adapter is None:  # What jax.eval_shape leaves in place of an array.
+        return tuple(array.shape)
     spec = adapter.describe(array)
     shape = tuple(spec.shape)
     if spec.dtype is element or not shape or shape[-1] is None:
@@ -58,9 +61,10 @@ def beside(like: Any, array: Any, what: str) -> Any:
     if found.name == adapter.name:
         return array
     if found.name != "numpy":
-        raise DeviceError(
+        refuse(
+            DeviceError,
             f"{what} is expected to be a {adapter.name} array, but got a {found.name} array; "
-            "ferrule.to converts between frameworks"
+            "ferrule.to converts between frameworks",
         )
     return adapter.from_numpy(np.array(array), like)
 
@@ -72,7 +76,9 @@ def as_float32(array: Any, what: str) -> Any:
     if found == "float32":
         return array
     if found not in ("bfloat16", "float16"):
-        raise DTypeError(f"{what} is expected to be float32, bfloat16 or float16, but got {found}")
+        refuse(
+            DTypeError, f"{what} is expected to be float32, bfloat16 or float16, but got {found}"
+        )
     if adapter.name != "raw":
         return array.float() if adapter.name == "torch" else array.astype("float32")
     if found == "float16":
@@ -84,16 +90,26 @@ def _single(array: Any, what: str) -> Any:
     adapter = adapter_for(array, what)
     shape = tuple(adapter.describe(array).shape)
     if any(size != 1 for size in shape):
-        raise ShapeError(f"{what} is expected to hold one value, but has the shape {shape}")
+        refuse(ShapeError, f"{what} is expected to hold one value, but has the shape {shape}")
     return array if len(shape) == 1 else adapter.reshape(array, (1,))
+
+
+def _filled(like: Any, value: Any, dtype: str) -> Any:
+    adapter = adapter_for(like)
+    if adapter.name != "torch":
+        return adapter.from_numpy(np.array([value], dtype), like)
+    import torch
+
+    # A fill needs no transfer to the device, and leaves the value symbolic under torch.compile.
+    return like.new_full((1,), value, dtype=getattr(torch, dtype))
 
 
 def one_float(like: Any, value: Any, what: str) -> Any:
     """A magnitude, given as a number or an array, as float32[1] beside `like`."""
     if isinstance(value, (int, float)) and not isinstance(value, bool):
-        if not 0 <= value <= math.inf:
-            raise Error(f"{what} is expected to be 0 or more, but got {value}")
-        value = np.array([value], np.float32)
+        if not value >= 0:
+            refuse(Error, f"{what} is expected to be 0 or more, but got {value}")
+        return _filled(like, value, "float32")
     return _single(as_float32(beside(like, value, what), what), what)
 
 
@@ -103,8 +119,8 @@ def one_seed(like: Any, value: Any, what: str) -> Any:
         value = int(value) % 2 ** (8 * value.itemsize)
     if isinstance(value, int) and not isinstance(value, bool):
         if not 0 <= value < 2**64:
-            raise Error(f"{what} is expected to be from 0 to 2**64 - 1, but got {value}")
+            refuse(Error, f"{what} is expected to be from 0 to 2**64 - 1, but got {value}")
         # JAX lacks 64 bits by default, and not every framework has unsigned types.
-        half, carrier = (2**31, np.int32) if value < 2**32 else (2**63, np.int64)
-        value = np.array([value if value < half else value - half - half], carrier)
+        half, carrier = (2**31, "int32") if value < 2**32 else (2**63, "int64")
+        return _filled(like, value if value < half else value - half - half, carrier)
     return _single(beside(like, value, what), what)

@@ -36,6 +36,9 @@ def kernel_for(variant: Variant) -> Kernel:
     with _lock:
         if variant not in _kernels:
             declared = kernel(variant.signature())
+            declared._operation.gradient_advice = (
+                "use ferrule.fake_quantize for a straight-through gradient, or stop the gradient"
+            )
             declared.implement(_Lazy("ferrule.quant.cpu", variant), backend="cpu")
             if not isinstance(variant, Measure):
                 declared.implement(_Lazy("ferrule.quant.gpu", variant), backend="cuda")

@@ -15,7 +15,7 @@ from ferrule.core.signature import MAX_RANK
 from ferrule.quant.recipes import Recipe, key_of, label_of, scheme_of
 from ferrule.quant.scheme import WHOLE, Scheme, Side, side_of
 from ferrule.quant.shapes import Shape, stored_scale_shape
-from ferrule.quant.static import choose, constant, either, is_integer, static
+from ferrule.quant.static import choose, constant, either, is_integer, refuse, static
 from ferrule.quant.variants import Dequantize
 
 #: The rank of a form whose rows stand alone, so that leading axes may come and go.
@@ -125,11 +125,13 @@ def check_blocks(what: str, form: Form, shape: Shape) -> None:
     for axis, multiple in form.multiples:
         size = shape[axis]
         if size is not None and size % multiple != 0:
+            size, shape = constant(size), constant(tuple(shape))
             reason = "has blocks of" if form.scheme.has_byte_scales else "packs bytes with"
-            raise ShapeError(
-                f"{what} has the shape {tuple(shape)}, but {form.layout} {form.label} {reason} "
+            refuse(
+                ShapeError,
+                f"{what} has the shape {shape}, but {form.layout} {form.label} {reason} "
                 f"{multiple} values along axis {len(shape) + axis}, and {size} is not a multiple "
-                f"of {multiple}"
+                f"of {multiple}",
             )
 
 
@@ -148,7 +150,7 @@ def scale_shape(
     """The shape of `quantize(x, ...).scale` for an `x` of this shape; (0,) for `Cast`."""
     sizes = tuple([int(size) if isinstance(size, np.integer) else size for size in shape])
     if any(isinstance(size, (float, str)) or size < 0 for size in sizes):
-        raise ShapeError(f"scale_shape: sizes are integers of 0 or more, but got {sizes}")
+        refuse(ShapeError, f"scale_shape: sizes are integers of 0 or more, but got {sizes}")
     options = constant(layout), scale_layout, constant(flatten_axis)
     form = _form_for_shape(key_of(recipe), *options, len(sizes))
     check_blocks("scale_shape: the input", form, sizes)

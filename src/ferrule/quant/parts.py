@@ -11,7 +11,7 @@ from ferrule.quant import arrays, shapes
 from ferrule.quant.form import Form, check_blocks, make_form
 from ferrule.quant.recipes import label_of, scheme_of
 from ferrule.quant.scheme import WIDE
-from ferrule.quant.static import choose_dtype, either, static
+from ferrule.quant.static import choose_dtype, constant, either, refuse, static
 
 
 @static
@@ -47,10 +47,10 @@ def checked(
     given = tuple([name for name, value in tensors.items() if value is not None])
     form, scale_dtype = _form(given, len(data.shape), *options)
     data = _typed(adapter, data, form.element, "data")
-    shape = shapes.input_shape(form.side, arrays.shape_of(adapter, data, form.element), form.axis)
+    shape = shapes.input_shape(form.side, arrays.shape_of(data, form.element), form.axis)
     check_blocks("from_parts: the tensor in data", form, shape)
     if (scale is None) != (form.scheme.kind == "cast"):
-        raise Error(f"from_parts: {form.label} {'needs a' if scale is None else 'has no'} scale")
+        refuse(Error, f"from_parts: {form.label} {'needs a' if scale is None else 'has no'} scale")
     if form.scheme.has_blocks:
         scale = arrays.beside(data, scale, "from_parts: scale")
         if form.scheme.has_byte_scales:
@@ -71,8 +71,9 @@ def checked(
 def _typed(adapter: Adapter, array: Any, element: DType, name: str) -> Any:
     found = adapter.describe(array).dtype
     if found is not element and found is not UINT8:
-        raise DTypeError(
-            f"from_parts: dtype of {name} is expected to be {element} or uint8, but got {found}"
+        refuse(
+            DTypeError,
+            f"from_parts: dtype of {name} is expected to be {element} or uint8, but got {found}",
         )
     # NumPy's FP4 has a byte for each code, which a kernel would pack again at every call.
     unpacked = found is element and lanes(element) > 1 and adapter.name == "numpy"
@@ -87,9 +88,11 @@ def _shaped(adapter: Adapter, form: Form, shape: shapes.Shape, scale: Any) -> An
     if found == wanted:
         return scale
     if found != shapes.matrix_scale_shape(form.side, shape, form.axis):
-        raise ShapeError(
+        wanted, found, shape = constant((wanted, found, shape))
+        refuse(
+            ShapeError,
             f"from_parts: shape of scale is expected to be {wanted}, but got {found}: data holds a "
-            f"{form.layout} {form.label} tensor of shape {shape}, with {form.scale_layout} scales"
+            f"{form.layout} {form.label} tensor of shape {shape}, with {form.scale_layout} scales",
         )
     return adapter.reshape(scale, wanted)
 
@@ -99,7 +102,8 @@ def _check_device(adapter: Adapter, data: Any, part: Any, name: str) -> None:
         return
     wanted, found = adapter.describe(data).device, adapter.describe(part).device
     if wanted is not None and found is not None and wanted != found:
-        raise DeviceError(
+        refuse(
+            DeviceError,
             f"from_parts: device of {name} is expected to be {wanted}, but got {found} "
-            "(fixed by data)"
+            "(fixed by data)",
         )

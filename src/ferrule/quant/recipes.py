@@ -13,14 +13,14 @@ import numpy as np
 from ferrule.core.adapters import adapter_for
 from ferrule.core.dtypes import DType
 from ferrule.core.errors import Error, ShapeError
-from ferrule.core.tracing import traceable_namespace, traced_as_constant
+from ferrule.core.tracing import traceable_namespace
 from ferrule.kernels.registry import lookup
 from ferrule.quant.arrays import as_float32, beside, one_float
 from ferrule.quant.declare import kernel_for
 from ferrule.quant.delayed import DelayedState
 from ferrule.quant.scheme import E2M1, E2M3, E3M2, E4M3, E5M2, WHOLE, WIDE, Scheme
 from ferrule.quant.shapes import product
-from ferrule.quant.static import choose, choose_dtype, constant, either, is_integer, static
+from ferrule.quant.static import choose, choose_dtype, constant, either, is_integer, refuse, static
 from ferrule.quant.variants import DelayedUpdate, TensorScale
 
 _FP8: Final = (E4M3, E5M2)
@@ -42,7 +42,7 @@ class Recipe:
 
     def __post_init__(self) -> None:
         given = [constant(getattr(self, name)) for name in self.__match_args__]
-        for name, value in _settle(self._kind, tuple(given)):
+        for name, value in _settle(self._kind, *given):
             object.__setattr__(self, name, value)
 
     def __repr__(self) -> str:
@@ -229,23 +229,26 @@ class Delayed(Recipe):
         wanted, shape = tuple(multiplier.shape), tuple(amax.shape)
         if shape != wanted:
             if shape != wanted[:-1] and (product(shape), product(wanted)) != (1, 1):
-                raise ShapeError(
+                refuse(
+                    ShapeError,
                     f"update: shape of amax is expected to be {wanted} or {wanted[:-1]}, one value "
-                    f"for each state, but got {shape}"
+                    f"for each state, but got {shape}",
                 )
             amax = adapter.reshape(amax, wanted)
         return DelayedState(*lookup(_update_kernel(self._key))(multiplier, history, amax))
 
     def _check_state(self, state: Any, caller: str) -> None:
         if not isinstance(state, DelayedState):
-            raise Error(
+            refuse(
+                Error,
                 f"{caller}: Delayed needs the state from recipe.init() or recipe.update(), but got "
-                f"{type(state).__name__}; Current, MX, Blockwise, NVFP4 and Cast need none"
+                f"{type(state).__name__}; Current, MX, Blockwise, NVFP4 and Cast need none",
             )
         if state.history.shape[-1] != self.history_len:
-            raise ShapeError(
+            refuse(
+                ShapeError,
                 f"{caller}: the state has a history of {state.history.shape[-1]}, but the recipe's "
-                f"history_len is {self.history_len}"
+                f"history_len is {self.history_len}",
             )
 
 
@@ -275,8 +278,8 @@ def _float_scale_options(name: str, options: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-@traced_as_constant
-def _settle(kind: str, values: tuple[Any, ...]) -> tuple[tuple[str, Any], ...]:
+@static
+def _settle(kind: str, *values: Any) -> tuple[tuple[str, Any], ...]:
     """The attributes of a recipe with these options."""
     cls = _CLASSES[kind]
     options = cls._checked(dict(zip(cls.__match_args__, values, strict=True)))

@@ -10,6 +10,7 @@ from typing import Any
 
 from ferrule.core.errors import ShapeError
 from ferrule.quant.scheme import WHOLE, Scheme, Side
+from ferrule.quant.static import constant, refuse
 
 Shape = tuple[Any, ...]
 
@@ -18,7 +19,7 @@ def product(sizes: Shape) -> Any:
     result = 1
     for size in sizes:
         if size is None:
-            raise ShapeError(f"axes of unknown size, {sizes}, cannot be flattened; pass a matrix")
+            refuse(ShapeError, f"axes of unknown size, {sizes}, cannot be flattened; pass a matrix")
         result = result * size
     return result
 
@@ -79,9 +80,11 @@ def _spread(padded: Any, group: Shape, shape: Shape) -> Shape:
     if others == 0:
         return group
     if padded % others != 0:
-        raise ShapeError(
+        padded, group, shape, others = constant((padded, group, shape, others))
+        refuse(
+            ShapeError,
             f"padded scales cannot keep the rank of the shape {shape}: the axes {group} are padded "
             f"to {padded} entries, which {others} does not divide; reshape to a matrix, or use "
-            "scale_layout='compact' or 'swizzled'"
+            "scale_layout='compact' or 'swizzled'",
         )
     return (padded // others, *group[1:])

@@ -5,8 +5,9 @@ from __future__ import annotations
 import enum
 import functools
 import operator
+import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 import numpy as np
 
@@ -25,14 +26,35 @@ def static(function: _F) -> _F:
     def lookup(*args: Any) -> Any:
         try:
             return remembered(*args)
+        except Error as error:
+            raise _past_dynamo(error) from None
         except TypeError:  # An option that cannot be hashed, which `function` will name.
             return function(*args)
 
     return cast(_F, traced_as_constant(lookup))
 
 
+@traced_as_constant
+def refuse(kind: type[Error], message: str) -> NoReturn:
+    """`raise` for code that Dynamo traces, where the message would be lost."""
+    raise _past_dynamo(kind(message))
+
+
+def _past_dynamo(error: Error) -> Error:
+    guards = sys.modules.get("torch._guards")
+    if guards is None or guards.CompileContext.try_get() is None:
+        return error
+    from ferrule.frameworks.torch.dynamo import traceable
+
+    return (
+        error
+        if isinstance(error, sys.modules["torch._dynamo.exc"].Unsupported)
+        else traceable(error)
+    )
+
+
 def constant(value: Any) -> Any:
-    """The plain value of an option. Under dynamic shapes, Dynamo makes numbers symbolic."""
+    """The plain value of an option or a shape, whose numbers Dynamo may have made symbolic."""
     if isinstance(value, (str, bool, enum.Enum)):
         return value
     if isinstance(value, int):

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from ferrule.core.adapters import adapter_for
-from ferrule.core.errors import Code, DeviceError, Error, ShapeError
+from ferrule.core.errors import DeviceError, Error, ShapeError
 from ferrule.quant import arrays, shapes
 from ferrule.quant.recipes import Recipe, key_of, scheme_of
 from ferrule.quant.scheme import WIDE
-from ferrule.quant.static import choose_dtype, static
+from ferrule.quant.static import choose_dtype, constant, refuse, static
 
 
 def linear(
@@ -29,20 +29,22 @@ def linear(
     """
     adapter, other = adapter_for(x, "linear: x"), adapter_for(w, "linear: w")
     if adapter.name not in ("torch", "jax"):
-        raise Error(
+        refuse(
+            Error,
             f"linear: x is expected to be a torch or jax array, but got a {adapter.name} array",
-            code=Code.UNIMPLEMENTED,
         )
     if other.name != adapter.name:
-        raise DeviceError(
+        refuse(
+            DeviceError,
             f"linear: w is expected to be a {adapter.name} array like x, but got a {other.name} "
-            "array; ferrule.to converts between frameworks"
+            "array; ferrule.to converts between frameworks",
         )
     shape = tuple(x.shape)
     if len(w.shape) != 2 or not shape or shape[-1] != w.shape[1]:
-        raise ShapeError(
+        refuse(
+            ShapeError,
             "linear: x and w are expected to be [..., in] and [out, in], "
-            f"but got {shape} and {tuple(w.shape)}"
+            f"but got {constant(shape)} and {constant(tuple(w.shape))}",
         )
     forward, backward = key_of(recipe), key_of(recipe if grad_recipe is None else grad_recipe)
     x_dtype, w_dtype = _checked(forward, backward, x.dtype, w.dtype)

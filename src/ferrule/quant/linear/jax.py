@@ -15,7 +15,11 @@ def _primal(x: Any, w: Any, seed: Any, options: products.Options) -> Any:
 
 
 def _forward(x: Any, w: Any, seed: Any, options: products.Options) -> tuple[Any, Any]:
-    saved = (x.value if w.perturbed else None, w.value if x.perturbed else None, seed and seed.value)
+    saved = (
+        x.value if w.perturbed else None,
+        w.value if x.perturbed else None,
+        seed and seed.value,
+    )
     return products.forward(x.value, w.value, options), saved
 
 

@@ -14,8 +14,10 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
 
     # The options come one by one: functorch would take a tuple for a tree of arguments.
     @staticmethod
-    def forward(x: Any, w: Any, seed: Any, *options: Any) -> Any:
-        return products.forward(x, w, options)
+    def forward(
+        x: Any, w: Any, seed: Any, recipe: str, grad_recipe: str, x_dtype: str, w_dtype: str
+    ) -> Any:
+        return products.forward(x, w, (recipe, grad_recipe, x_dtype, w_dtype))
 
     @staticmethod
     def setup_context(context: Any, inputs: Any, output: Any) -> None:
