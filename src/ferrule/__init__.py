@@ -18,7 +18,7 @@ from ferrule.kernels.kernel import Kernel
 from ferrule.kernels.registry import kernel, kernel_name, lookup, op_names
 
 if _typing.TYPE_CHECKING:
-    from ferrule import checkpoint, cuda, recipes, testing
+    from ferrule import checkpoint, cuda, distributed, recipes, testing
     from ferrule.cuda.errors import CudaError, NcclError
     from ferrule.frameworks.exchange import to
     from ferrule.kernels.cpp import cpp
@@ -56,6 +56,7 @@ __all__ = [
     "cuda",
     "dequantize",
     "device",
+    "distributed",
     "dtype",
     "fake_quantize",
     "iree",
@@ -87,6 +88,7 @@ _LAZY: dict[str, str] = {
     "checkpoint": "ferrule.checkpoint",
     "recipes": "ferrule.recipes",
     "cuda": "ferrule.cuda",
+    "distributed": "ferrule.distributed",
     "CudaError": "ferrule.cuda.errors",
     "NcclError": "ferrule.cuda.errors",
     "triton": "ferrule.kernels.triton",

@@ -1,0 +1,12 @@
+"""Quantized collectives, on a torch process group or along a JAX mesh axis.
+
+`group` is a process group or a one-axis DeviceMesh in PyTorch, where None means all ranks. In JAX
+it is the name of an axis of `shard_map`, or a tuple of names. `timeout` is how many seconds a
+PyTorch rank waits for the others in each step.
+"""
+
+from ferrule.distributed.gathering import all_gather
+from ferrule.distributed.maxima import amax
+from ferrule.distributed.reducing import all_reduce, reduce_scatter
+
+__all__ = ["all_gather", "all_reduce", "amax", "reduce_scatter"]

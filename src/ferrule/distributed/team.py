@@ -1,0 +1,78 @@
+"""What the collectives ask of a framework's engine."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib
+import numbers
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Final, Protocol
+
+from ferrule.core.adapters import Adapter, adapter_for
+from ferrule.core.errors import DeviceError, Error
+
+TIMEOUT: Final = 300.0
+#: The bits of float32's infinity. As integers, magnitudes keep their order, and NaN comes last.
+INFINITY_BITS: Final = 0x7F800000
+
+
+class Team(Protocol):
+    """The ranks of one call. All of them call the same methods in the same order."""
+
+    adapter: Adapter
+    #: `torch` or `jax.numpy`, for the functions that they spell alike.
+    xp: Any
+    rank: Any
+    size: int
+
+    def checking(self) -> AbstractContextManager[None]:
+        """Around the checks before `agree`, so that other ranks do not wait for one that fails."""
+
+    def agree(self, description: str, values: Any = None) -> Any:
+        """Fails unless all ranks describe their call alike, and returns the largest `values`.
+
+        They are an int32 vector, whose length the description must fix.
+        """
+
+    def gather(self, parts: Sequence[Any]) -> list[Any]:
+        """Each part from every rank, along a new first axis."""
+
+    def exchange(self, parts: Sequence[Any]) -> list[Any]:
+        """Sends entry i of each part's first axis to rank i, and puts rank i's answer there."""
+
+    def pad(self, rows: Any, count: int) -> Any:
+        """A matrix with `count` more columns of zeros."""
+
+    def peak(self, x: Any) -> Any:
+        """The bits of the largest magnitude in `x` as int32[1]. NaN is the largest of all."""
+
+    def spoil(self, x: Any, is_spoilt: Any) -> Any:
+        """`x`, or NaN throughout."""
+
+    def shared(self, value: Any, differs: Any, problem: str) -> Any:
+        """`value`, which is expected to be the same on all ranks."""
+
+    def varies(self, value: Any) -> bool:
+        """Whether its type says that it may differ between ranks."""
+
+    def without_gradient(self, result: Any, source: Any) -> Any: ...
+
+
+def team_for(caller: str, array: Any, group: Any, timeout: Any) -> Team:
+    framework = adapter_for(array, f"{caller}: the tensor").name
+    if framework not in ("torch", "jax"):
+        raise DeviceError(f"{caller}: it takes PyTorch and JAX arrays, but got a {framework} array")
+    if not isinstance(timeout, numbers.Real) or not 0.001 <= float(timeout) <= 10**6:
+        raise Error(
+            f"{caller}: timeout is expected to be 0.001 to 1e6 seconds, but got {timeout!r}"
+        )
+    module = importlib.import_module(f"ferrule.distributed.{framework}_team")
+    return module.Ranks(caller, array, group, float(timeout))  # type: ignore[no-any-return]
+
+
+def fingerprint(description: str) -> list[int]:
+    """Two int32 and their complements: the maxima of these are a rank's own only if all agree."""
+    digest = hashlib.blake2b(description.encode(), digest_size=8).digest()
+    words = [int.from_bytes(digest[start : start + 4], "little", signed=True) for start in (0, 4)]
+    return [*words, *(~word for word in words)]

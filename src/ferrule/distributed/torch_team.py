@@ -1,0 +1,157 @@
+"""A torch.distributed process group."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Final
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import AllgatherOptions
+
+from ferrule.core.errors import Code, DeviceError, Error
+from ferrule.distributed.team import fingerprint
+from ferrule.frameworks.torch.failures import peer_failure
+from ferrule.frameworks.torch.tensors import ADAPTER, is_sharded
+
+# Every call opens with a message of this many int32, because gloo aborts the process and NCCL
+# hangs when the sizes in a collective differ. Values ride in it as far as they fit.
+_OPENING: Final = 256
+_DESCRIPTION_BYTES: Final = 512
+
+
+class Ranks:
+    adapter, xp = ADAPTER, torch
+
+    def __init__(self, caller: str, array: torch.Tensor, group: Any, timeout: float) -> None:
+        if is_sharded(array):
+            raise DeviceError(f"{caller}: it takes each rank's own tensor; use DTensor.to_local()")
+        self._caller, self._device = caller, array.device
+        self._group, self._timeout = _process_group(caller, group), timeout
+        self.rank, self.size = self._group.rank(), self._group.size()
+
+    @contextlib.contextmanager
+    def checking(self) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            with contextlib.suppress(Error):
+                self.agree(f"that failed with: {error}")
+            raise
+
+    def agree(self, description: str, values: Any = None) -> Any:
+        description = f"{self._caller} {description}"
+        own = fingerprint(description)
+        count = 0 if values is None else len(values)
+        message = torch.zeros(
+            max(_OPENING, len(own) + count), dtype=torch.int32, device=self._device
+        )
+        message[: len(own)] = torch.tensor(own, dtype=torch.int32)
+        if count:
+            message[len(own) : len(own) + count] = values
+        self._largest(message[:_OPENING])
+        if message[: len(own)].tolist() != own:
+            raise self._disagreement(description)
+        if len(message) > _OPENING:
+            self._largest(message[_OPENING:])
+        return message[len(own) : len(own) + count]
+
+    def gather(self, parts: Sequence[Any]) -> list[Any]:
+        def start(part: Any, whole: Any) -> Any:
+            options = self._options(AllgatherOptions)
+            return self._group._allgather_base(whole.view(-1), part.contiguous().view(-1), options)
+
+        wholes = [part.new_empty((self.size, *part.shape)) for part in parts]
+        self._finish(lambda: list(map(start, parts, wholes)))
+        return wholes
+
+    def exchange(self, parts: Sequence[Any]) -> list[Any]:
+        def start(part: Any, answer: Any) -> Any:
+            options = self._options(dist.AllToAllOptions)
+            return self._group.alltoall_base(answer, part.contiguous(), [], [], options)
+
+        answers = [part.new_empty(part.shape) for part in parts]
+        self._finish(lambda: list(map(start, parts, answers)))
+        return answers
+
+    def pad(self, rows: Any, count: int) -> Any:
+        return torch.nn.functional.pad(rows, (0, count))
+
+    def peak(self, x: Any) -> Any:
+        ends = torch.stack(torch.aminmax(x)).float() if x.numel() else x.new_zeros(1).float()
+        return (ends.view(torch.int32) & 0x7FFFFFFF).amax(0, keepdim=True)
+
+    def spoil(self, x: Any, is_spoilt: Any) -> Any:
+        return torch.full_like(x, math.nan) if is_spoilt else x
+
+    def shared(self, value: Any, differs: Any, problem: str) -> Any:
+        if differs:
+            raise Error(f"{self._caller}: {problem}", code=Code.FAILED_PRECONDITION)
+        return value
+
+    def varies(self, value: Any) -> bool:
+        return False
+
+    def without_gradient(self, result: Any, source: Any) -> Any:
+        if source.requires_grad and torch.is_grad_enabled():
+            raise Error(
+                f"{self._caller}: it has no gradient, but x requires one; detach it, or call "
+                "under torch.no_grad()",
+                code=Code.UNIMPLEMENTED,
+            )
+        return result
+
+    def _largest(self, values: torch.Tensor) -> None:
+        options = self._options(dist.AllreduceOptions)
+        options.reduceOp = dist.ReduceOp.MAX
+        self._finish(lambda: [self._group.allreduce([values], options)])
+
+    def _options(self, kind: Callable[[], Any]) -> Any:
+        options = kind()
+        options.timeout = datetime.timedelta(seconds=self._timeout)
+        return options
+
+    def _finish(self, start: Callable[[], list[Any]]) -> None:
+        # gloo keeps to the timeout of the options, and then closes its connections, which tells
+        # the other ranks. NCCL keeps to that of `wait`.
+        limit = datetime.timedelta(seconds=self._timeout + 1)
+        try:
+            for work in start():
+                work.wait(limit)
+        except RuntimeError as error:
+            label = f"{self._caller} on rank {self.rank} (timeout={self._timeout:g})"
+            failure = peer_failure(label, error) or Error(f"{label}: {error}", code=Code.UNKNOWN)
+            raise failure from error
+
+    def _disagreement(self, description: str) -> Error:
+        text = description.encode()[:_DESCRIPTION_BYTES].ljust(_DESCRIPTION_BYTES)
+        (texts,) = self.gather([torch.tensor(list(text), dtype=torch.uint8, device=self._device)])
+        ranks: dict[str, list[int]] = {}
+        for rank, row in enumerate(texts.tolist()):
+            ranks.setdefault(bytes(row).decode(errors="replace").strip(), []).append(rank)
+        lines = [
+            f"  rank {', '.join(map(str, some[:8]))}{', ...' * (len(some) > 8)}: {call}"
+            for call, some in list(ranks.items())[:8]
+        ]
+        message = "\n".join([f"{self._caller}: the ranks disagree on this call:", *lines])
+        return Error(message, code=Code.FAILED_PRECONDITION)
+
+
+def _process_group(caller: str, group: Any) -> Any:
+    if not dist.is_initialized():
+        raise Error(
+            f"{caller}: there is no process group; call torch.distributed.init_process_group first",
+            code=Code.FAILED_PRECONDITION,
+        )
+    if isinstance(group, dist.DeviceMesh) and group.ndim == 1:
+        group = group.get_group()
+    group = dist.group.WORLD if group is None else group
+    if not isinstance(group, dist.ProcessGroup):
+        raise Error(
+            f"{caller}: group is expected to be a process group that holds this rank, a DeviceMesh "
+            f"with one axis, or None, but got {group!r}"
+        )
+    return group
