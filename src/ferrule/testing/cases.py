@@ -21,7 +21,7 @@ from ferrule.testing.arrays import STRIDED_LAYOUTS, Values, random_values, repea
 _ANY_TYPE: Final = ("float32", "float64", "int32")
 _MAX_COMBINATIONS: Final = 12
 _MAX_ELEMENTS: Final = 2**20
-_ATTEMPTS: Final = 300
+_ATTEMPTS: Final = 1000
 
 
 class _Sizes(NamedTuple):
@@ -121,12 +121,19 @@ class Generator:
                 self._refuse(f"values[{name!r}] is expected to be a function (rng, shape, sizes)")
             if self._choices.get(name) == []:
                 self._refuse(f"values[{name!r}] is empty")
+        self._given = list(self._choices)
         for scalar in signature.inputs:
             if isinstance(scalar, Scalar) and (usual := self._usual(scalar)):
                 self._choices.setdefault(scalar.name, usual)
 
     def _refuse(self, problem: str) -> None:
         raise SignatureError(f"{self._signature.short_name}: {problem}")
+
+    def _no_fit(self, condition: str) -> ShapeError:
+        return ShapeError(
+            f"{self._signature.short_name}: found no sizes that fit {self._signature}{condition}; "
+            "give some with values={'n': [...]}"
+        )
 
     def _usual(self, scalar: Scalar) -> list[Any]:
         """A float also gets a value far from its default, which shows a kernel that ignores it."""
@@ -159,13 +166,14 @@ class Generator:
         """The first is small and ordinary, and serves the checks that cost the most."""
         first = self._case(types, _PLAIN, 0)
         if first is None:
-            raise ShapeError(
-                f"{self._signature.short_name}: found no sizes that fit {self._signature}; "
-                "give some with values={'n': [...]}"
-            )
+            raise self._no_fit("")
         choices = (len(c) for name, c in self._choices.items() if name not in self._variables)
         turns = range(1, max([len(_OTHERS) + 1, *choices]))
         found = [first, *(self._case(types, _OTHERS[(t - 1) % len(_OTHERS)], t) for t in turns)]
+        for name in self._given:
+            for choice in self._choices[name] if name not in types else ():
+                if not any(case and case.named[name] == choice for case in found):
+                    raise self._no_fit(f" with {name} = {choice}")
         for layout in (*STRIDED_LAYOUTS, "unaligned"):
             found.append(self._case(types, _PLAIN, 0, layout=layout))
         for name in (*self._groups, *self._dims):
@@ -228,19 +236,23 @@ class Generator:
     ) -> tuple[dict[str, Any], dict[str, ArraySpec]] | None:
         """Starts from `aim`, and goes on at random while a size does not divide or is negative."""
         units = self._units(fixed)
-        free = [name for name in self._dims if name not in fixed]
-        wanted = dict(zip(free, itertools.cycle(aim.dims)))
+        aims = zip(self._dims, itertools.cycle(aim.dims))
+        wanted = {name: size for name, size in aims if name not in fixed}
         # A group that ends a packed array holds its last axis.
         groups = {name: _with_last_axis(aim.group, units[name]) for name in self._groups}
         fitting = None
-        for _ in range(_ATTEMPTS):
+        for attempt in range(_ATTEMPTS):
             named: dict[str, Any] = dict(groups)
             named |= {name: -(-size // units[name]) * units[name] for name, size in wanted.items()}
             named |= fixed
             try:
                 fitting = named, self._specs(named)
             except ShapeError:
-                wanted = {name: int(self._rng.integers(1, 2 * max(*aim.dims, 8))) for name in free}
+                # Small sizes come up most often, as they divide the most.
+                limit = max(aim.dims) + 8 + attempt // 4
+                wanted = {name: int(limit ** self._rng.random()) for name in wanted}
+                if attempt == _ATTEMPTS // 4:
+                    units = dict.fromkeys(units, 1)
                 continue
             largest = max((math.prod(spec.shape) for spec in fitting[1].values()), default=0)
             if largest <= _MAX_ELEMENTS or max(wanted.values(), default=1) == 1:

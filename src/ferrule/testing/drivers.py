@@ -141,7 +141,11 @@ class _Paddle(Driver):
         return self.module.enable_grad()  # type: ignore[no-any-return]
 
     def compile(self, function: Function) -> Function:
-        return self.module.jit.to_static(function, full_graph=True)  # type: ignore[no-any-return]
+        def call(arrays: list[Any]) -> tuple[Any, ...]:  # to_static cannot count *arguments.
+            return function(*arrays)
+
+        static = self.module.jit.to_static(call, full_graph=True)
+        return lambda *arrays: static(list(arrays))
 
     def pull_back(
         self,

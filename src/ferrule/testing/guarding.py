@@ -22,8 +22,8 @@ from ferrule.testing.comparing import Fault, Tolerance
 
 #: Bytes on each side of an array: more than a stray tile of 128 by 128 float32 values covers.
 _MARGIN: Final = 2**17
-#: NaN in most float types, then a large number. No result is both, so none passes for unwritten.
-_FILLS: Final = (0xFF, 0x5A)
+#: NaN in most float types, then an ordinary number. No written result is both.
+_FILLS: Final = (0xFF, 0x3C)
 _MAX_SLICES: Final = 8
 
 
