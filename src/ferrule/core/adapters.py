@@ -7,7 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Final, NamedTuple, Protocol
 
 from ferrule.core.errors import Error, SignatureError
-from ferrule.core.tracing import never_rewritten, traceable_namespace, traced_as_constant
+from ferrule.core.tracing import (
+    keep_paddles_tracers_out,
+    never_rewritten,
+    traceable_namespace,
+    traced_as_constant,
+)
 
 if TYPE_CHECKING:
     import numpy as np
@@ -81,6 +86,8 @@ def _load(name: str) -> str:
     if name not in _FRAMEWORKS:
         known = ", ".join(n for n in _FRAMEWORKS if n != "raw")
         raise Error(f"unknown framework {name!r}; there are {known}")
+    if name == "paddle" and not hasattr(_LOADED, name):
+        keep_paddles_tracers_out()
     setattr(_LOADED, name, importlib.import_module(f"ferrule.frameworks.{name}"))
     return name
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
+import os
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, TypeVar
@@ -22,10 +24,23 @@ class _NoRewriting:
 def never_rewritten(function: _F) -> _F:
     """`paddle.jit.not_to_static` without importing Paddle.
 
-    Paddle's adapter shields the whole package, so this is for what may run before it is loaded.
+    This is for what may run before `keep_paddles_tracers_out` has.
     """
     setattr(function, "___jit_transform_options___", _NoRewriting())  # noqa: B010
     return function
+
+
+def keep_paddles_tracers_out() -> None:
+    """to_static rewrites or simulates every function that it meets, and breaks some of ours."""
+    paddle = importlib.import_module("paddle")
+    folder = __file__.rsplit(os.sep, 2)[0] + os.sep
+    # Recipes are read with json, and are dataclasses, whose methods have no file.
+    json_folder = f"{importlib.import_module('json').__path__[0]}{os.sep}"
+    paddle.base.core.eval_frame_skip_file_prefix((folder, json_folder, "<string>"))
+    # Given the real module, Paddle would import all that it offers lazily.
+    package = ModuleType("ferrule")
+    package.__file__ = f"{folder}__init__.py"
+    paddle.jit.ignore_module([package])
 
 
 def traced_as_constant(function: _F) -> _F:

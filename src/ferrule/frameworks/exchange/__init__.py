@@ -14,6 +14,7 @@ from typing import Any, Final
 from ferrule.core.adapters import adapter_of_class
 from ferrule.core.errors import Error
 from ferrule.core.extras import require
+from ferrule.core.tracing import never_rewritten
 from ferrule.frameworks.exchange.fitting import fit
 from ferrule.frameworks.exchange.view import View
 
@@ -37,6 +38,7 @@ _OTHER_CLASSES: Final = {
 _LENT: Final[weakref.WeakValueDictionary[tuple[int, int], View]] = weakref.WeakValueDictionary()
 
 
+@never_rewritten
 def to(x: Any, target: str, copy: bool | None = None) -> Any:
     """`x` as an array of "numpy", "torch", "jax", "paddle", "tvm" or "iree", bit for bit.
 

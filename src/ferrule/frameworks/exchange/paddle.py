@@ -8,6 +8,7 @@ memory avoids both by entering as a NumPy array; device memory has no other way 
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import Any, Final
 
 import paddle
@@ -15,6 +16,7 @@ import paddle
 from ferrule.core import devices
 from ferrule.core.devices import CPU
 from ferrule.core.dtypes import DTYPES, DType, column
+from ferrule.core.dtypes import dtype as find_dtype
 from ferrule.core.errors import Code, DeviceError, Error, ShapeError
 from ferrule.frameworks.exchange import dlpack
 from ferrule.frameworks.exchange.fitting import Needs, Strides
@@ -40,9 +42,23 @@ NEEDS: Final = Needs(
 )
 
 
+def as_signed(x: Any) -> Any:
+    """The same memory under a type that has operators."""
+    if x.dtype not in SIGNED:
+        return x
+    view = read(x, None)
+    view.dtype = find_dtype(SIGNED[x.dtype])
+    return write(view)
+
+
+def on_signed(function: Callable[[Any], Any], x: Any) -> Any:
+    """Applies a function that only moves elements."""
+    return function(as_signed(x)).view(x.dtype) if x.dtype in SIGNED else function(x)
+
+
 def clone(x: Any) -> Any:
     """A contiguous copy."""
-    return x.view(SIGNED[x.dtype]).clone().view(x.dtype) if x.dtype in SIGNED else x.clone()
+    return on_signed(paddle.clone, x)
 
 
 def check_dense(x: Any) -> None:
@@ -76,7 +92,9 @@ def write(view: View) -> Any:
     if 0 in view.shape:
         tensor = paddle._C_ops.empty(list(view.shape), signed, CPU_PLACE)
     else:
-        memory = paddle.Tensor(value=view.as_bytes().bits(), place=CPU_PLACE, zero_copy=True)
+        # Not by Tensor's constructor, which leaks an object at each call.
+        memory = paddle._C_ops.empty([0], paddle.uint8, CPU_PLACE)
+        memory.get_tensor().set(view.as_bytes().bits(), CPU_PLACE, zero_copy=True)
         tensor = memory.view(signed).as_strided(view.shape, [s // itemsize for s in view.strides])
     return tensor if signed == kind else tensor.view(kind)
 

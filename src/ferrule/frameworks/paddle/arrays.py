@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Final
 
 import numpy as np
@@ -16,7 +16,16 @@ from ferrule.core.errors import DTypeError
 from ferrule.core.native import make_host
 from ferrule.frameworks import numpy as plain
 from ferrule.frameworks.exchange import to
-from ferrule.frameworks.exchange.paddle import CPU_PLACE, SIGNED, TYPES, check_dense, clone
+from ferrule.frameworks.exchange.paddle import (
+    CPU_PLACE,
+    SIGNED,
+    TYPES,
+    as_signed,
+    check_dense,
+    clone,
+    on_signed,
+)
+from ferrule.frameworks.paddle import graph
 
 
 def stored_type(element: DType) -> Any:
@@ -64,25 +73,47 @@ def describe(array: Any) -> ArraySpec:
 
 
 def reshape(array: Any, shape: Sequence[Any]) -> Any:
-    if array.dtype in SIGNED:
-        return reshape(array.view(SIGNED[array.dtype]), shape).view(array.dtype)
-    if paddle.in_dynamic_mode() and 0 in array.shape:
+    sizes = [-1 if size is None else size for size in shape]
+    if 0 in sizes:
         # Paddle would read a size of 0 as "keep this axis".
-        return paddle._C_ops.empty(list(shape), array.dtype, array.place)
-    return paddle.reshape(array, [-1 if size is None else size for size in shape])
+        return _moved(
+            lambda x: on_signed(lambda y: _empty_like(y, sizes), x), array, array.dtype, sizes
+        )
+    if _needs_operator(array):
+        return _moved(lambda x: reshape(x, sizes), array, array.dtype, sizes)
+    return on_signed(lambda x: paddle.reshape(x, sizes), array)
 
 
 def transpose(array: Any, axes: Sequence[int]) -> Any:
-    if array.dtype in SIGNED:
-        return transpose(array.view(SIGNED[array.dtype]), axes).view(array.dtype)
-    return paddle.transpose(array, list(axes))
+    if _needs_operator(array):
+        return _moved(
+            lambda x: transpose(x, axes), array, array.dtype, [array.shape[a] for a in axes]
+        )
+    return on_signed(lambda x: paddle.transpose(x, list(axes)), array)
 
 
 def bitcast(array: Any, dtype: DType) -> Any:
     kind = stored_type(dtype)
     if find_dtype(array.dtype).itemsize != dtype.itemsize:
         raise DTypeError(f"{find_dtype(array.dtype)} and {dtype} differ in width")
-    return array if array.dtype == kind else paddle.view(array.detach(), kind)
+    if array.dtype == kind:
+        return array
+    return _moved(lambda x: as_signed(x.detach()).view(kind), array, kind, list(array.shape))
+
+
+def _empty_like(array: Any, shape: list[int]) -> Any:
+    return paddle._C_ops.empty(shape, array.dtype, array.place)
+
+
+def _needs_operator(array: Any) -> bool:
+    return not paddle.in_dynamic_mode() and array.dtype in SIGNED
+
+
+def _moved(function: Callable[[Any], Any], array: Any, kind: Any, shape: list[int]) -> Any:
+    """Applies what only dynamic mode can do. In a graph, a result must not be a view."""
+    if paddle.in_dynamic_mode():
+        return function(array)
+    return graph.operator("view", lambda x: [copy(function(x))], [array], [(kind, shape)])[0]
 
 
 def stop_gradient(array: Any) -> Any:
@@ -99,8 +130,13 @@ def from_numpy(array: np.ndarray[Any, Any], like: Any = None) -> Any:
     if byte_carried(element):
         array = array.view(np.uint8)
     if not paddle.in_dynamic_mode():
-        # Constants pass through Python's numbers, and integers keep every bit on that way.
-        bits = array.view(f"{'u' if array.itemsize == 1 else 'i'}{array.itemsize}")
-        return bitcast(paddle.assign(bits), element)
+        # Paddle's own constants pass through Python's numbers, and lack some types.
+        kept, meta = array.copy(), (stored_type(element), list(array.shape))
+        return graph.operator("constant", lambda: [_on_current_device(kept)], [], [meta])[0]
     tensor = to(array, "paddle")
     return tensor if like is None or like.place.is_cpu_place() else tensor.to(like.place)
+
+
+def _on_current_device(array: np.ndarray[Any, Any]) -> Any:
+    tensor, place = to(array, "paddle", copy=True), paddle.device.get_device()
+    return tensor if place == "cpu" else tensor.to(place)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, Final
 
 import paddle
 from paddle.autograd import PyLayer
 
 from ferrule.core.adapters import Adapter
+from ferrule.core.binding import Binding
 from ferrule.core.errors import Code, Error
 from ferrule.core.operation import Operation, bare
 from ferrule.frameworks.paddle.arrays import HOST, is_differentiable
@@ -26,10 +28,10 @@ def call(
     values, out = operation.arrange(adapter, args, kwargs)
     arrays = [values[index] for index in operation.array_positions if values[index] is not None]
     if not _plain((*arrays, *(out or ()))):
-        operation.bind(adapter, values, out)
+        binding = operation.bind(adapter, values, out)
         if paddle.is_grad_enabled():
             check_recordable(operation, values, out)
-            return bare(_listed(_Call.apply(Arguments(adapter, operation, values), *arrays)))
+            return bare(_record(Arguments(adapter, operation, values, binding), arrays))
     return run(adapter, operation, values, out)
 
 
@@ -58,7 +60,10 @@ def check_recordable(
             code=Code.FAILED_PRECONDITION,
         )
     for index in operation.mut_positions:
-        if values[index] is not None and not values[index].stop_gradient:
+        array = values[index]
+        if array is None or array.stop_gradient:
+            continue
+        if not paddle.in_dynamic_mode() or array.is_leaf:
             raise Error(
                 f"{operation.label}: {operation.signature.inputs[index].name} is written and "
                 "requires a gradient, but a kernel with mut arguments has no vjp; "
@@ -68,23 +73,34 @@ def check_recordable(
 
 
 def gradients(
-    adapter: Adapter,
-    operation: Operation,
-    values: Sequence[Any],
-    outputs: Sequence[Any],
-    cotangents: Sequence[Any],
+    call: Arguments, arrays: Sequence[Any], outputs: Sequence[Any], cotangents: Sequence[Any]
 ) -> list[Any]:
-    """The vjp's gradients, one for each argument and in its type."""
-    found = operation.gradients(adapter, values, outputs, cotangents)
+    """The vjp's gradient for each of `arrays` that wants one, in that array's type."""
+    operation = call.operation
+    if operation.vjp is None:
+        raise operation.no_gradient()
+    filled = [_cotangent(*pair) for pair in zip(outputs, cotangents, strict=True)]
+    found = operation.gradients(call.adapter, call.with_arrays(arrays), outputs, filled)
     return [
-        g.astype(value.dtype) if g is not None and g.dtype != value.dtype else g
-        for g, value in zip(found, values, strict=True)
+        found[index].astype(array.dtype) if wanted and found[index] is not None else None
+        for index, array, wanted in zip(call.positions, arrays, call.wanted, strict=True)
     ]
+
+
+def _cotangent(output: Any, given: Any) -> Any:
+    if not is_differentiable(output):
+        return None
+    if given is not None:
+        return given
+    # Paddle cannot fill FP8, so it is not left to make these zeros.
+    kind = paddle.uint8 if output.element_size() == 1 else output.dtype
+    zeros = paddle._C_ops.full(list(output.shape), 0, kind, output.place)
+    return zeros if kind == output.dtype else zeros.view(output.dtype)
 
 
 def graft(x: Any, result: Any) -> Any:
     """`result`, whose gradient goes to `x`."""
-    return _Graft.apply(x, result)
+    return _Graft.apply(x, result.detach)
 
 
 def _plain(values: Sequence[Any]) -> bool:
@@ -100,18 +116,38 @@ def _reachable(tensor: Any) -> bool:
     return not (tensor.is_dist() or tensor.place.is_xpu_place())
 
 
-def _listed(results: Any) -> Sequence[Any]:
+def _record(call: Arguments, arrays: Sequence[Any]) -> Sequence[Any]:
+    # A PyLayer refuses to return a leaf that it was given, so it gets only the tracked ones.
+    results = _Call.apply(call, lambda: arrays, *itertools.compress(arrays, call.wanted))
     return results if isinstance(results, tuple | list) else (results,)
 
 
 class Arguments:
     """A call without its tensors, which a context may hold only as saved ones."""
 
-    def __init__(self, adapter: Adapter, operation: Operation, values: Sequence[Any]) -> None:
-        self.adapter, self.operation = adapter, operation
+    def __init__(
+        self, adapter: Adapter, operation: Operation, values: Sequence[Any], binding: Binding
+    ) -> None:
+        self.adapter, self.operation, self._types = adapter, operation, binding.types
         self.positions = [i for i in operation.array_positions if values[i] is not None]
         self.wanted = [not values[i].stop_gradient for i in self.positions]
         self._scalars = [None if i in self.positions else v for i, v in enumerate(values)]
+
+    def followed(self, results: Sequence[Any]) -> list[bool]:
+        """Which results autograd follows.
+
+        With no vjp, so are the bytes that carry a float: a gradient through them must fail.
+        """
+        signature = self.operation.signature
+        followed = []
+        for result, parameter in zip(
+            results, (*signature.mutated, *signature.returned), strict=True
+        ):
+            kind = parameter.dtype
+            declared = self._types.get(kind) if isinstance(kind, str) else kind
+            carried = self.operation.vjp is None and declared is not None and declared.max > 0
+            followed.append(result is not None and (carried or is_differentiable(result)))
+        return followed
 
     def with_arrays(self, arrays: Sequence[Any]) -> list[Any]:
         given = dict(zip(self.positions, arrays, strict=True))
@@ -120,15 +156,19 @@ class Arguments:
 
 class _Call(PyLayer):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, call: Arguments, *arrays: Any) -> Any:
+    def forward(ctx: Any, call: Arguments, fetch: Callable[[], list[Any]], *_: Any) -> Any:
+        arrays = fetch()
         results = call.operation.results(
             run(call.adapter, call.operation, call.with_arrays(arrays))
         )
         ctx.call = call
+        ctx.set_materialize_grads(False)
+        followed = call.followed(results)
         ctx.mark_non_differentiable(
-            *(r for r in results if r is not None and not is_differentiable(r))
+            *(r for r, live in zip(results, followed, strict=True) if r is not None and not live)
         )
-        saved = () if call.operation.mut_positions else (*arrays, *results)
+        # A saved result that is not detached holds its own graph, which is then never freed.
+        saved = () if call.operation.mut_positions else (*arrays, *(r.detach() for r in results))
         ctx.save_for_backward(*saved)
         # A PyLayer does not check for itself that what it saved is unchanged.
         ctx.versions = [array.inplace_version for array in saved]
@@ -138,29 +178,27 @@ class _Call(PyLayer):  # type: ignore[misc]
     def backward(ctx: Any, *cotangents: Any) -> Any:
         call: Arguments = ctx.call
         operation = call.operation
-        if operation.vjp is None:
-            raise operation.no_gradient()
-        saved = ctx.saved_tensor()
+        saved = ctx.saved_tensor() if ctx.versions else ()
         if [array.inplace_version for array in saved] != ctx.versions:
             raise Error(
                 f"{operation.label}: a tensor that its gradient needs was changed in place",
                 code=Code.FAILED_PRECONDITION,
             )
         count = len(call.positions)
-        values, outputs = call.with_arrays(saved[:count]), saved[count:]
-        found = gradients(call.adapter, operation, values, outputs, cotangents)
-        return tuple(
-            found[index] if wanted else None
-            for index, wanted in zip(call.positions, call.wanted, strict=True)
-        )
+        arrays, outputs = saved[:count], saved[count:]
+        if paddle.is_grad_enabled() and operation.vjp is not None:
+            # A second derivative may pass through the outputs, so they are made again.
+            outputs = _record(call, arrays)
+        found = gradients(call, arrays, outputs, cotangents)
+        return tuple(itertools.compress(found, call.wanted))
 
 
 class _Graft(PyLayer):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, x: Any, result: Any) -> Any:
+    def forward(ctx: Any, x: Any, fetch: Callable[[], Any]) -> Any:
         ctx.dtype = x.dtype
-        return result.detach()
+        return fetch()
 
     @staticmethod
     def backward(ctx: Any, cotangent: Any) -> Any:
-        return cotangent.astype(ctx.dtype), None
+        return cotangent.astype(ctx.dtype)

@@ -1,55 +1,36 @@
-"""Calls while Paddle traces: a Python operator that makes the eager call, inside a PyLayer."""
+"""Calls while Paddle traces: an operator makes the eager call, and a PyLayer adds the gradient."""
 
 from __future__ import annotations
 
-import itertools
-import os
-import re
-import types
 from collections.abc import Callable, Sequence
-from typing import Any, Final
+from typing import Any
 
 import paddle
-from paddle.base.dygraph.base import _convert_into_variable
 from paddle.jit.dy2static.py_layer import StaticPyLayerContext
 
 from ferrule.core import devices
 from ferrule.core.adapters import Adapter
+from ferrule.core.dtypes import dtype as find_dtype
 from ferrule.core.dtypes import lanes
+from ferrule.core.errors import Code, DTypeError
 from ferrule.core.operation import Operation, bare
 from ferrule.frameworks.paddle import eager
-from ferrule.frameworks.paddle.arrays import copy, is_differentiable, stored_type
-
-#: A type and a shape, where -1 is a size that is not known yet.
-_Meta = tuple[Any, list[int]]
-_SERIALS: Final = itertools.count()
-
-
-def _keep_source_as_it_is() -> None:
-    """to_static rewrites every function that it meets, unless its file lies in an ignored module.
-
-    It would also import all that the real module offers lazily, so an empty one stands in.
-    """
-    package = types.ModuleType("ferrule")
-    package.__file__ = __file__.rsplit(os.sep, 3)[0] + os.sep + "__init__.py"
-    paddle.jit.ignore_module([package])
-
-
-_keep_source_as_it_is()
+from ferrule.frameworks.paddle.arrays import copy, stored_type
+from ferrule.frameworks.paddle.graph import meta, operator, traced
 
 
 def call(
     adapter: Adapter, operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     values, out = operation.arrange(adapter, args, kwargs)
-    values = [_traced(value) for value in values]
-    out = out and tuple(map(_traced, out))
+    values = [traced(value) for value in values]
+    out = out and tuple(map(traced, out))
     binding = operation.bind(adapter, values, out)
-    operation.resolve(devices.device(paddle.device.get_device(), "paddle"), binding.types)
-    arguments = eager.Arguments(adapter, operation, values)
+    operation.choose(devices.device(paddle.device.get_device(), "paddle"), binding.types)
+    arguments = eager.Arguments(adapter, operation, values, binding)
     arrays = [values[index] for index in arguments.positions]
     mutated = [values[index] for index in operation.mut_positions]
-    metas = [_meta(array) for array in mutated if array is not None]
+    metas = [meta(array) for array in mutated if array is not None]
     for parameter, spec in zip(operation.signature.outputs, binding.outputs, strict=True):
         shape = [-1 if size is None else size for size in spec.shape]
         if shape and shape[-1] > 0:
@@ -66,110 +47,123 @@ def call(
 
     if not metas:
         return bare(mutated)
-    if paddle.is_grad_enabled() and not all(a.stop_gradient for a in (*arrays, *(out or ()))):
+    recorded = paddle.is_grad_enabled() and not all(
+        a.stop_gradient for a in (*arrays, *(out or ()))
+    )
+    if recorded:
         eager.check_recordable(operation, values, out)
-        results = _differentiable(arguments, forward, arrays, metas)
-    else:
-        results = _operator(operation.name, forward, arrays, metas)
-    remaining = iter(results)
-    written = [None if a is None else _write(next(remaining), a) for a in (*mutated, *(out or ()))]
-    return bare([*written, *remaining])
+    made = iter(operator(operation.name, forward, arrays, metas))
+    written = [None if a is None else _write(next(made), a) for a in (*mutated, *(out or ()))]
+    results = [*written, *made]
+    return bare(_with_vjp(arguments, arrays, results) if recorded else results)
 
 
 def graft(x: Any, result: Any) -> Any:
     """`result`, whose gradient goes to `x`."""
-    x = _traced(x)
-    grafted = paddle.static.nn.static_pylayer(
-        lambda _, value: paddle.assign(value),
-        [x, result],
-        lambda cotangent: (paddle.cast(cotangent, x.dtype), None),
-    )
-    grafted.stop_gradient = False
-    return grafted
-
-
-def _traced(value: Any) -> Any:
-    """A tensor that the traced function did not get as an argument enters the graph here."""
-    return _convert_into_variable(value) if isinstance(value, paddle.Tensor) else value
-
-
-def _meta(array: Any) -> _Meta:
-    return array.dtype, list(array.shape)
+    return _layer([traced(x)], [result], lambda dy: [paddle.cast(dy, x.dtype)])[0]
 
 
 def _write(result: Any, target: Any) -> Any:
     paddle.assign(result, target)
-    return target if result.stop_gradient else result
+    return target
 
 
-def _operator(
-    name: str, function: Callable[..., Sequence[Any]], inputs: Sequence[Any], metas: Sequence[_Meta]
+def _layer(
+    inputs: Sequence[Any],
+    results: Sequence[Any],
+    backward: Callable[..., Sequence[Any]],
+    save: Callable[[Sequence[Any]], None] = lambda _: None,
 ) -> list[Any]:
-    """Adds an operator that calls `function` with tensors each time that the graph runs."""
+    """`results` again, with `backward` from their cotangents to gradients of the first `inputs`."""
 
-    def run(*tensors: Any) -> Any:
-        with paddle.no_grad():
-            return bare(function(*tensors))
+    # Paddle counts a value that is given twice as one operand, with one gradient.
+    operands: list[Any] = []
+    for value in (*inputs, *results):
+        if not any(value.is_same(known) for known in operands):
+            operands.append(value)
 
-    def infer(*_: Any) -> Any:
-        return bare([paddle.static.MetaTensor(dtype=kind, shape=shape) for kind, shape in metas])
+    def forward(*_: Any) -> list[Any]:
+        # A view of a `mut` array would let later operators overwrite that array.
+        outputs = [
+            paddle.assign(r) if any(map(r.is_same, inputs)) else paddle._C_ops.share_data(r)
+            for r in results
+        ]
+        for output in outputs:
+            output.stop_gradient = False
+        save(outputs)
+        return outputs
 
-    names = [f"input{index}" for index in range(len(inputs))]
-    # Paddle binds operands by the names in a function's code, and takes no *args.
-    named = eval(f"lambda f: lambda {', '.join(names)}: f({', '.join(names)})")
-    operator = paddle.static.register_op(
-        named(run),
-        # Paddle keeps the first function for each name.
-        name=f"ferrule_{re.sub('::', '_', name)}_{next(_SERIALS)}",
-        infer_meta=named(infer),
-        input_names=names,
-        output_names=[f"output{index}" for index in range(len(metas))],
-    )
-    results = operator(*inputs)
-    results = [results] if len(metas) == 1 else list(results)
-    for result in results:
-        result.stop_gradient = True
-    return results
+    def summed_backward(*cotangents: Any) -> list[Any]:
+        found = list(zip(inputs, backward(*cotangents), strict=False))
+        parts = ([g for value, g in found if value.is_same(operand)] for operand in operands)
+        return [sum(part[1:], part[0]) if part else None for part in parts]
+
+    outputs = paddle.static.nn.static_pylayer(forward, operands, summed_backward)
+    outputs = [outputs] if len(results) == 1 else outputs
+    for output in outputs:
+        output.stop_gradient = False
+    return outputs  # type: ignore[no-any-return]
 
 
-def _differentiable(
-    arguments: eager.Arguments,
-    forward: Callable[..., Sequence[Any]],
-    arrays: Sequence[Any],
-    metas: Sequence[_Meta],
-) -> list[Any]:
+def _has_static_gradient(operation: Operation, result: Any) -> bool:
+    element = find_dtype(result.dtype)
+    is_fp8 = element.name.startswith("float8")
+    if is_fp8 and operation.vjp is not None:
+        raise DTypeError(
+            f"{operation.label}: a static graph of Paddle has no gradients of {element}",
+            code=Code.UNIMPLEMENTED,
+        )
+    return not is_fp8
+
+
+def _with_vjp(arguments: eager.Arguments, arrays: list[Any], results: list[Any]) -> list[Any]:
     """Paddle builds the backward graph whether or not it will run, so the vjp is an operator too.
 
     Only running it can then fail for want of a vjp, and the vjp sees real sizes.
     """
-    operation, count = arguments.operation, len(arrays)
-    context = StaticPyLayerContext()
-    wanted = [p for p, w in zip(arguments.positions, arguments.wanted, strict=True) if w]
-
-    def traced_forward(*inputs: Any) -> list[Any]:
-        results = _operator(operation.name, forward, inputs, metas)
-        context.save_for_backward(*inputs, *results)
-        for result in results:
-            result.stop_gradient = not is_differentiable(result)
+    operation, context = arguments.operation, StaticPyLayerContext()
+    followed = [index for index, follows in enumerate(arguments.followed(results)) if follows]
+    live = [index for index in followed if _has_static_gradient(operation, results[index])]
+    if not live:
         return results
+    wanted = [index for index, wants in enumerate(arguments.wanted) if wants]
+    others = [result for i, result in enumerate(results) if i not in live and result is not None]
 
-    def vjp(*tensors: Any) -> list[Any]:
-        values, outputs = arguments.with_arrays(tensors[:count]), tensors[count:][: len(metas)]
-        cotangents = tensors[count + len(metas) :]
-        found = eager.gradients(arguments.adapter, operation, values, outputs, cotangents)
-        # The graph may overwrite a result, so none may be a view of an operand.
+    def merged(outputs: Sequence[Any], rest: Sequence[Any]) -> list[Any]:
+        first, second = iter(outputs), iter(rest)
         return [
-            paddle.zeros_like(values[p]) if found[p] is None else copy(found[p]) for p in wanted
+            None if r is None else next(first if i in live else second)
+            for i, r in enumerate(results)
         ]
 
-    def traced_backward(*cotangents: Any) -> list[Any]:
-        inputs = [_meta(a) for a, w in zip(arrays, arguments.wanted, strict=True) if w]
-        operands = [*context.saved_tensor(), *cotangents]
-        found = iter(_operator(f"{operation.name}_vjp", vjp, operands, inputs))
-        return [next(found) if w else None for w in arguments.wanted]
+    def vjp(*tensors: Any) -> list[Any]:
+        stream = iter(tensors)
+        inputs, rest, outputs, cotangents = (
+            [next(stream) for _ in group] for group in (arrays, others, live, live)
+        )
+        # The backward graph runs whole, with zeros for the outputs that nobody asked about.
+        if operation.vjp is None and not any(c.astype("bool").any() for c in cotangents):
+            return [paddle.zeros_like(inputs[index]) for index in wanted]
+        found = eager.gradients(
+            arguments,
+            inputs,
+            merged(outputs, rest),
+            merged(cotangents, [None] * len(rest)),
+        )
+        # The graph may overwrite a result, so none may be a view of an operand.
+        return [
+            paddle.zeros_like(inputs[i]) if found[i] is None else copy(found[i]) for i in wanted
+        ]
 
-    results = paddle.static.nn.static_pylayer(traced_forward, list(arrays), traced_backward)
-    results = [results] if len(metas) == 1 else results
-    for result in results:
-        result.stop_gradient = not is_differentiable(result)
-    return results  # type: ignore[no-any-return]
+    def backward(*cotangents: Any) -> list[Any]:
+        operands, metas = [*context.saved_tensor(), *cotangents], [meta(arrays[i]) for i in wanted]
+        return operator(f"{operation.name}_vjp", vjp, operands, metas)
+
+    inputs = [*(arrays[index] for index in wanted), *arrays, *others]
+    outputs = _layer(
+        inputs,
+        [results[index] for index in live],
+        backward,
+        lambda made: context.save_for_backward(*arrays, *others, *made),
+    )
+    return merged(outputs, others)
