@@ -94,7 +94,7 @@ def test_threads_on_several_devices_each_get_their_own_cubin(driver):
 
 
 def test_arrays_on_two_devices_are_refused(driver):
-    with pytest.raises(ferrule.DeviceError, match="cuda:2.*cuda:1"):
+    with pytest.raises(ferrule.DeviceError, match=r"cuda:2.*cuda:1"):
         samples.scaling()(put(VALUES, SM_90), 1.0, out=put(VALUES, SM_80))
     assert driver.events == []
 
@@ -195,7 +195,7 @@ def test_what_triton_cannot_compile_or_launch_is_named(driver):
         samples.declare(signature, samples.takes, **given, options={"launch_cooperative_grid": 1})(
             x
         )
-    with pytest.raises(ferrule.SignatureError, match="takes a @triton.jit function"):
+    with pytest.raises(ferrule.SignatureError, match=r"takes a @triton\.jit function"):
         ferrule.triton(print, grid=1)
 
 
@@ -211,7 +211,7 @@ def test_what_triton_cannot_compile_or_launch_is_named(driver):
 def test_a_failure_of_the_driver_is_the_calls_error(driver, call, result, code, fatal):
     kernel, x = samples.scaling(), put(VALUES, SM_90)
     driver.failures[call] = result
-    said = rf"^CUDA error: the stand-in's text \(CUDA_ERROR_\w+ {result}\) from {call}.*launching scale"
+    said = rf"^CUDA error: the stand-in's text \(\w+ {result}\) from {call}.*launching scale"
     with pytest.raises(ferrule.CudaError, match=said) as caught:
         kernel(x, 1.0)
     assert (caught.value.result, caught.value.code, caught.value.fatal) == (result, code, fatal)

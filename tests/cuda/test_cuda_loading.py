@@ -95,7 +95,8 @@ def test_the_loaded_copies_come_first_and_their_pending_error_is_the_calls(tmp_p
         from device_arrays import put
         driver, runtime = ctypes.CDLL("{driver}"), ctypes.CDLL("{runtime}")
         driver.stand_in_attach(None, (ctypes.c_int * 1)(90), 1)
-        assert (ferrule.cuda.driver().path, ferrule.cuda.runtime().path) == ("{driver}", "{runtime}")
+        assert ferrule.cuda.driver().path == "{driver}"
+        assert ferrule.cuda.runtime().path == "{runtime}"
 
         leave = ferrule.kernel("foreign::leave(x: float32[n], error: int) -> ()")
         for backend in ("cpu", "cuda"):

@@ -1,4 +1,4 @@
-"""The quantization kernels as Triton compiles them: their resources, and what their PTX computes."""
+"""The quantization kernels as Triton compiles them: their resources and their PTX's results."""
 
 import functools
 import re

@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 import pytest
+import quant_reference
 import quant_vectors
 import variant_cases as cases
 from device_arrays import put
@@ -48,6 +49,15 @@ def test_empty_tensors(scheme, shape):
     variant = variants.Quantize(scheme, "both", cases.scale_layouts(scheme)[-1])
     cases.assert_matches_cpu(variant, on_device, shape)
     cases.assert_matches_cpu(cases.dequantizers(scheme)[-1], on_device, shape)
+
+
+@pytest.mark.parametrize("element", ["e4m3", "e5m2"])
+def test_power_of_two_scales_need_no_division(element):
+    """In every binade, an amax on each side of where the quotient crosses a power of two."""
+    crossing = np.arange(255, dtype=np.uint32)[:, None] << 23 | 0x600000
+    x = (crossing + np.uint32([0, 1])).view(np.float32).reshape(-1, 1)
+    found = ferrule.quantize(on_device(x), recipes.Blockwise(element)).block_scales()
+    quant_vectors.assert_same_bits(found, quant_reference.float_scale(x, element, pow2=True)[1])
 
 
 def test_a_row_longer_than_one_block():

@@ -13,7 +13,7 @@ from ferrule.quant import variants
 from ferrule.quant.declare import kernel_for
 from ferrule.quant.scheme import E2M1, E2M3, E3M2, E4M3, E5M2, WHOLE, WIDE, Scheme
 
-#: Every case in the place of a covering subset. It takes about an hour of one core.
+#: Every case in the place of a covering subset. Compiling them takes over an hour of one core.
 FULL = bool(os.environ.get("FERRULE_TEST_ALL_GPU_VARIANTS"))
 LAYOUTS = ("rowwise", "colwise", "both")
 FP8, ELEMENTS = (E4M3, E5M2), (E4M3, E5M2, E2M3, E3M2, E2M1)
@@ -180,6 +180,7 @@ def input_sets(variant, shape, dtype=None):
     random = np.random.default_rng(_number(variant))
     dtype = dtype or WIDE[_number(variant) % len(WIDE)]
     special = [0, 1e-45, 1e-38, 1.3e-36, 1.32e-36, 1e-5, 448, 448.00003, 7e4, 3.4e38, np.inf]
+    special += [np.nan, -1]
     match variant:
         case variants.Amax():
             return [[matrix(shape, dtype, random)], [np.full(3, np.nan, np.float32).astype(dtype)]]

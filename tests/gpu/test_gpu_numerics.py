@@ -19,9 +19,13 @@ def test_shared_vectors(shared_dir, on_gpu, kind):
 
 
 def test_variants_match_the_cpu(torch):
+    def convert(array):
+        carried = array.view(np.uint8) if array.dtype.name.startswith("float6") else array
+        return ferrule.to(carried, "torch").cuda()
+
     for variant in cases.covering_variants():
         for shape in (cases.ragged_shape(variant), (256, 384)):
-            cases.assert_matches_cpu(variant, lambda x: ferrule.to(x, "torch").cuda(), shape)
+            cases.assert_matches_cpu(variant, convert, shape)
 
 
 def test_every_bfloat16_in_every_format(on_gpu):

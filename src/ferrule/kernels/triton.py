@@ -114,9 +114,9 @@ def triton(
     """Makes a `@triton.jit` function an implementation for the backend "cuda".
 
     Each parameter takes the argument, output, dim or type variable of its name, unless `values`
-    gives it a constant or, as a string, another name or an integer expression. `grid` is up to three
-    such expressions, like `"cdiv(x.size, BLOCK)"`. The outputs in `zero` are cleared first, for
-    atomics. `options` are Triton's own, such as `num_warps`.
+    gives it a constant or, as a string, another name or an integer expression. `grid` is up to
+    three such expressions, like `"cdiv(x.size, BLOCK)"`. The outputs in `zero` are cleared first,
+    for atomics. `options` are Triton's own, such as `num_warps`.
     """
     if not hasattr(function, "params"):
         raise SignatureError(
@@ -131,5 +131,5 @@ def triton(
     values = dict(values or {})
     if unknown := values.keys() - {declared.name for declared in function.params}:
         raise SignatureError(f"{function.__name__} has no parameter {', '.join(sorted(unknown))}")
-    launch = Launch(function, axes, values, dict(options or {}))  # type: ignore[arg-type]
+    launch = Launch(function, axes, values, dict(options or {}))
     return TritonImplementation((launch,), (zero,) if isinstance(zero, str) else tuple(zero))

@@ -12,10 +12,15 @@ from ferrule.core.errors import Code, DTypeError, Error, SignatureError
 from ferrule.core.extras import require
 
 _TYPES = {
-    **{"bool": "u1", "float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"},
+    "bool": "u1",
+    "float16": "fp16",
+    "bfloat16": "bf16",
+    "float32": "fp32",
+    "float64": "fp64",
     **{f"int{bits}": f"i{bits}" for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": f"u{bits}" for bits in (8, 16, 32, 64)},
-    **{"float8_e4m3fn": "fp8e4nv", "float8_e5m2": "fp8e5"},
+    "float8_e4m3fn": "fp8e4nv",
+    "float8_e5m2": "fp8e5",
 }
 # A fused multiply-add rounds once where the source rounds twice, and Triton's default varies.
 _OPTIONS = {"enable_fp_fusion": False}

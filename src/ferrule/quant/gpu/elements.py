@@ -64,13 +64,13 @@ def encode(value: tl.tensor, FORMAT: tl.constexpr, CAPABILITY: tl.constexpr) -> 
     """The stored bytes. Four-bit codes are packed along the second of two axes."""
     if FORMAT.bits == 4:
         even, odd = tl.split(tl.reshape(value, (value.shape[0], value.shape[1] // 2, 2)))
-        if CAPABILITY >= FORMAT.hardware:
+        if FORMAT.hardware <= CAPABILITY:
             codes = tl.inline_asm_elementwise(
                 _conversion(FORMAT.name), "=r" + ",r" * 8, [even, odd], tl.uint8, True, 4
             )
         else:
             codes = encode_exactly(even, FORMAT) + encode_exactly(odd, FORMAT) * 16
-    elif CAPABILITY >= FORMAT.hardware:
+    elif FORMAT.hardware <= CAPABILITY:
         codes = tl.inline_asm_elementwise(
             _conversion(FORMAT.name), "=r" + ",r" * 4, [value], tl.uint8, True, 4
         )
@@ -84,7 +84,7 @@ def decode(codes: tl.tensor, FORMAT: tl.constexpr, CAPABILITY: tl.constexpr) -> 
     """The float32 values of codes in the low bits of integers."""
     if FORMAT.name == "e5m2":  # The upper byte of a float16.
         value = (codes.to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(tl.float32)
-    elif FORMAT.name == "e4m3" and CAPABILITY >= FORMAT.hardware:
+    elif FORMAT.name == "e4m3" and FORMAT.hardware <= CAPABILITY:
         value = codes.to(tl.uint8).to(tl.float8e4nv, bitcast=True).to(tl.float32)
     else:
         EXPONENT_BITS: tl.constexpr = FORMAT.bits - 1 - FORMAT.mantissa_bits

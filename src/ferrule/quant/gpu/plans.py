@@ -137,8 +137,8 @@ def _quantize(variant: variants.Quantize, wide: DType) -> TritonImplementation:
         if fitting := tile_around([side], heavy=heavy):
             launches.append(tiles([side], fitting))
         elif side.block == (1, WHOLE):
-            given = {"seed": seed, "data": data, "scale": scale, "RULE": rule, "BLOCK": 4096}
-            launches.append(_launch(quantizing.quantize_rows, "x.rows", 8, **given))
+            given: dict[str, Any] = {"seed": seed, "data": data, "scale": scale, "RULE": rule}
+            launches.append(_launch(quantizing.quantize_rows, "x.rows", 8, BLOCK=4096, **given))
         else:
             # Three steps, with the scales' own memory as the workspace.
             tile = tile_for([side], heavy=True)

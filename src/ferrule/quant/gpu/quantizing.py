@@ -92,8 +92,8 @@ def quantize_tiles(
 ) -> None:
     """Reads a tile once, and writes the codes and scales of one side or two.
 
-    `tensor` is the multiplier or NVFP4's amax. With GATHERED, `scale` holds each block's amax and is
-    only read. `tensor_scale` and `amax`, which starts as zero, are outputs of delayed scaling.
+    `tensor` is the multiplier or NVFP4's amax. With GATHERED, `scale` holds each block's amax and
+    is only read. `tensor_scale` and `amax`, which starts as zero, are outputs of delayed scaling.
 
     `x_columns` is `n` again. If the compiler knew, it would keep every offset of the loads in
     registers for the stores, and spill where an odd width allows no vectors.
@@ -167,7 +167,7 @@ def gather_amax(
     TILE: tl.constexpr,
     SIDE: tl.constexpr,
 ) -> None:
-    """For blocks that no tile holds: collects each block's amax in `scale`, which starts as zero."""
+    """For blocks that no tile holds: collects their amax in `scale`, which starts as zero."""
     top, left = tiles.corner(across, TILE)
     values = tiles.load(x, top, left, m, n, TILE)
     amax = tiles.part_amax(tl.reshape(values, SIDE.view), SIDE)

@@ -1,4 +1,4 @@
-"""The compile-time constants of the kernels. Triton reads their fields and keys its cache on them."""
+"""The kernels' compile-time constants. Triton reads their fields and keys its cache on them."""
 
 from __future__ import annotations
 
