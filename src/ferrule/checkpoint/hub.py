@@ -11,6 +11,7 @@ from ferrule.checkpoint.shards import find_shards
 from ferrule.core.errors import CheckpointError, Code
 
 _ID = re.compile(r"(?P<model>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>\w[\w.-]*))?", re.ASCII)
+_VOCABULARIES = {"tokenizer.json", "tokenizer.model", "spiece.model", "vocab.txt"}
 
 
 def is_model_id(text: str) -> bool:
@@ -37,8 +38,9 @@ def _cached(model: str, revision: str) -> Path | None:
     except (OSError, CheckpointError):
         return None
     # A loader downloads only the files that it needs, so the tokenizer may be missing.
-    inputs = {"tokenizer.json", "tokenizer_config.json", "preprocessor_config.json"}
-    return folder if "config.json" in names and names & inputs else None
+    has_tokenizer = "tokenizer_config.json" in names and names & _VOCABULARIES
+    has_inputs = has_tokenizer or "preprocessor_config.json" in names
+    return folder if "config.json" in names and has_inputs else None
 
 
 def _cache() -> Path:

@@ -1,0 +1,51 @@
+"""A signature is refused with a SignatureError, or prints as text that parses to the same."""
+
+from harness import fuzz
+
+from ferrule import SignatureError
+from ferrule.core.parser import parse
+
+SEEDS = [
+    b"demo::norm(x: T[..., n], w: T[n]?, eps: float = 1e-6) -> (y: T[..., n]) where T in {f32, bf16}",
+    b"demo::scale_(mut strided x: float32[*s], k: int = -2, on: bool = True, s2: str = 'a') -> ()",
+    b"demo::pack(x: float32[m, n], T: dtype = float16) -> (q: T[m * (n + 1)], "
+    b"scratch s: uint8[align(m, 128), cdiv(n / 32, 4) - 1])",
+]
+WORDS = [
+    "...",
+    "*s",
+    "->",
+    "::",
+    "mut ",
+    "scratch ",
+    "strided ",
+    "where ",
+    " in ",
+    "cdiv(",
+    "align(",
+]
+WORDS += [
+    "(" * 50,
+    "+1" * 50,
+    "9" * 20,
+    "1e999",
+    "inf",
+    "nan",
+    "None",
+    '"',
+    "\\",
+    "²",
+    "float4_e2m1fn",
+]
+
+
+def target(data):
+    try:
+        signature = parse(data.decode(errors="replace"))
+    except SignatureError:
+        return
+    assert str(parse(str(signature))) == str(signature)
+
+
+if __name__ == "__main__":
+    fuzz(target, SEEDS, WORDS)
