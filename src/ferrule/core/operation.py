@@ -42,6 +42,7 @@ class Operation:
         #: Also compiles or loads that implementation.
         self.resolve = resolve
         self.vjp: Vjp | None = None
+        self.gradient_advice = "give it one with kernel.vjp(...)"
         self.label = signature.short_name
         #: Where the arrays, and the `mut` ones, stand among the arguments.
         self.array_positions = tuple(
@@ -143,9 +144,7 @@ class Operation:
         return gradients
 
     def no_gradient(self) -> Error:
-        reason = (
-            "it has mut arguments" if self.mut_positions else "give it one with kernel.vjp(...)"
-        )
+        reason = "it has mut arguments" if self.mut_positions else self.gradient_advice
         return Error(f"{self.label}: the kernel has no vjp; {reason}", code=Code.UNIMPLEMENTED)
 
     def _misfit(self, problem: str) -> None:
