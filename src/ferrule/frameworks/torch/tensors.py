@@ -87,7 +87,10 @@ def _device(place: torch.device) -> tuple[str, int]:
 def describe(array: torch.Tensor) -> ArraySpec:
     if array.dtype not in ELEMENTS:
         raise DTypeError(f"{array.dtype} is not supported; pass packed elements as uint8")
-    if array.layout != torch.strided or array.is_nested:
+    # Dynamo may not read the layout in a backward pass. The call in its graph checks it later.
+    if not torch.compiler.is_dynamo_compiling() and (
+        array.layout != torch.strided or array.is_nested
+    ):
         raise ShapeError("sparse, nested and opaque tensors are not supported; make it dense")
     element, shape = ELEMENTS[array.dtype], tuple(array.shape)
     if lanes(element) > 1 and shape:
