@@ -81,6 +81,14 @@ def test_a_reference_with_no_answer_for_empty_arrays_skips_them():
     assert "the reference has no answer for x: float32[0]" in report.skipped
 
 
+def test_indices_come_from_a_function_of_the_sizes():
+    rest = "(x: float32[n], at: int64[k]) -> (y: float32[k])"
+    kernel = implemented(rest, lambda x, at, y: np.take(x, at, out=y))
+    values = {"at": lambda rng, shape, sizes: rng.integers(0, sizes["n"], shape)}
+    report = check(kernel, np.take, values=values, frameworks=[])
+    assert "values= makes no arrays for an empty n" in report.skipped
+
+
 def test_a_gradient_passes_at_a_kink():
     kernel = implemented("(x: float32[n]) -> (y: float32[n])", lambda x, y: np.abs(x, out=y))
     kernel.vjp(lambda inputs, outputs, dy: dy[0] * np.where(inputs[0] < 0, -1, 1))

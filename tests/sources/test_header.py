@@ -45,7 +45,7 @@ def test_three_ways_of_indexing_follow_the_strides(lib):
 
 
 def test_a_view_of_the_wrong_type_is_refused(lib):
-    with pytest.raises(ferrule.Error, match="the C.. code expects uint8, but got float32"):
+    with pytest.raises(ferrule.Error, match=r"the C\+\+ code expects uint8, but got float32"):
         lib.codes(np.ones(2, np.float32))
 
 
@@ -113,6 +113,17 @@ def test_nested_parallel_loops_visit_each_item_once(lib, count):
 def test_parallel_for_uses_several_threads(header_library):
     source = f"import ferrule; print(ferrule.load({str(header_library)!r}).visit(1000, True)[1][0])"
     assert run_python(source, env={"FERRULE_NUM_THREADS": "2"}).strip() == "2"
+
+
+def test_a_bad_number_of_threads_is_refused(header_library):
+    source = f"""
+        import ferrule
+        try:
+            ferrule.load({str(header_library)!r})
+        except ferrule.Error as error:
+            print(error)
+    """
+    assert "but got 'many'" in run_python(source, env={"FERRULE_NUM_THREADS": "many"})
 
 
 @pytest.mark.parametrize("by_throwing", [False, True])

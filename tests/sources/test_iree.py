@@ -17,13 +17,14 @@ need("iree.runtime")
 COMPILER = need("iree.compiler")
 
 
+def compiled(text):
+    flags = ["--iree-llvmcpu-target-cpu=generic"]
+    return COMPILER.compile_str(text, target_backends=["llvm-cpu"], extra_args=flags)
+
+
 @pytest.fixture(scope="module")
 def vmfb():
-    return COMPILER.compile_file(
-        str(HERE / "iree_kernels.mlir"),
-        target_backends=["llvm-cpu"],
-        extra_args=["--iree-llvmcpu-target-cpu=generic"],
-    )
+    return compiled((HERE / "iree_kernels.mlir").read_text())
 
 
 @pytest.fixture
@@ -79,6 +80,17 @@ def test_fp8_passes_and_a_result_must_have_the_declared_shape(vmfb):
     assert implemented("(x: T[n]) -> (y: T[n])", same)(x).tolist() == [0, 1, 2, 3]
     with pytest.raises(ferrule.ShapeError, match=r"y is expected to be \(3,\)"):
         implemented("(x: T[n]) -> (y: T[n - 1])", same)(x)
+
+
+def test_a_module_lowered_from_jax_keeps_its_unsigned_and_bool_types():
+    def function(x, keep):
+        return x * keep + np.uint8(200), x > 1
+
+    arguments = np.uint8([1, 2, 3]), np.array([True, False, True])
+    module = compiled(need("jax").jit(function).lower(*arguments).as_text())
+    found = ferrule.iree(module, "main")(*arguments)
+    for actual, expected in zip(found, function(*arguments), strict=True):
+        np.testing.assert_array_equal(actual, expected, strict=True)
 
 
 def test_a_result_with_storage_is_written_straight_to_the_output(vmfb, addresses):

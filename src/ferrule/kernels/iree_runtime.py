@@ -91,6 +91,9 @@ def _slots(text: str) -> list[Slot]:
     slots = []
     for sizes, element, other, attributes in _SLOT.findall(text):
         shape = tuple(None if size == "?" else int(size) for size in sizes.split("x")[:-1])
+        # A module from StableHLO has signless integers, and notes which were unsigned.
+        if element and re.search(rf"iree\.abi\.encoding = tensor<[\d?x]*u{element}>", attributes):
+            element = f"u{element}"
         storage = re.search(r"iree\.abi\.output = (\d+)", attributes)
         slots.append(
             Slot(element or other, shape if element else None, int(storage[1]) if storage else None)

@@ -91,8 +91,8 @@ def load(path: str | os.PathLike[str]) -> Library:
 
 def _read_exports(file: Path, handle: ctypes.CDLL) -> Iterator[Export]:
     undescribed = Error(
-        f"{file} carries no kernel signatures; export its functions with FERRULE_KERNEL, or declare "
-        "them with ferrule.kernel and implement them with tvm_ffi.load_module",
+        f"{file} carries no kernel signatures; export its functions with FERRULE_KERNEL, or "
+        "declare them with ferrule.kernel and implement them with tvm_ffi.load_module",
         code=Code.NOT_FOUND,
     )
     if not hasattr(handle, "ferrule_abi_version"):

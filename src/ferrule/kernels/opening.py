@@ -48,4 +48,6 @@ def open_library(path: Path) -> tuple[ctypes.CDLL, str]:
 @functools.cache
 def load_thread_pool() -> None:
     """Registers ferrule.parallel_for, without which a kernel's loops run serially."""
-    native.load_library(native.package_library("libferrule_cpu.so"))
+    if not native.load_library(native.package_library("libferrule_cpu.so")).ferrule_cpu_threads():
+        given = os.environ.get("FERRULE_NUM_THREADS")
+        raise Error(f"FERRULE_NUM_THREADS is expected to be from 1 to 1024, but got {given!r}")

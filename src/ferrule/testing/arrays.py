@@ -56,7 +56,7 @@ def decode(stored: Values, element: DType) -> Values:
     if stored.dtype != UINT8.to("numpy") or not byte_carried(element):
         return stored
     codes = unpack(stored, element) if lanes(element) > 1 else stored
-    return codes.view(element.to("numpy"))
+    return np.asarray(codes.view(element.to("numpy")))
 
 
 def repeat_first(values: Values) -> Values:

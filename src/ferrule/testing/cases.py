@@ -99,6 +99,7 @@ class Generator:
     """Cases for a signature. `choices` replaces what it would pick for some names."""
 
     def __init__(self, signature: Signature, choices: Mapping[str, Any], seed: int) -> None:
+        self.skipped: list[str] = []
         self._signature = signature
         self._rng = np.random.default_rng(seed)
         self._arrays = (*signature.arrays, *signature.outputs)
@@ -178,7 +179,10 @@ class Generator:
             found.append(self._case(types, _PLAIN, 0, layout=layout))
         for name in (*self._groups, *self._dims):
             if name not in self._choices:
-                found.append(self._case(types, _PLAIN, 0, empty=name))
+                try:
+                    found.append(self._case(types, _PLAIN, 0, empty=name))
+                except (ValueError, ZeroDivisionError):  # Such as for indices into nothing.
+                    self.skipped.append(f"values= makes no arrays for an empty {name}")
         for index, parameter, _ in first.arrays():
             if parameter.optional:
                 values = (*first.values[:index], None, *first.values[index + 1 :])
@@ -269,8 +273,9 @@ class Generator:
                 units[dim] = math.lcm(units[dim], factor)
             elif isinstance(dim, Expression):
                 divisor = fixed.get(dim.right, 1) if isinstance(dim.right, str) else dim.right
-                exact = dim.operator == "/" and isinstance(divisor, int) and divisor > 0
-                require(dim.left, factor * divisor if exact else factor)
+                if dim.operator == "/" and isinstance(divisor, int) and divisor > 0:
+                    factor *= divisor
+                require(dim.left, factor)
                 require(dim.right, factor if dim.operator in "+-" else 1)
 
         for array in self._arrays:
@@ -284,7 +289,7 @@ class Generator:
 
     def _specs(self, named: Mapping[str, Any]) -> dict[str, ArraySpec]:
         """Lets the binder derive every array, as outputs of a call that states all the sizes."""
-        inputs = (
+        inputs: tuple[Array | Scalar, ...] = (
             *(Scalar(name, "int") for name in self._dims),
             *(Scalar(name, "dtype") for name in self._variables),
             *(Array(name, UINT8, (), name) for name in self._groups),

@@ -68,10 +68,11 @@ def check(
     wanted = arrays * gradients if isinstance(gradients, bool) else _names(gradients)
     if unknown := set(wanted).difference(arrays):
         raise SignatureError(f"gradients= takes {', '.join(arrays)}, but got {min(unknown)!r}")
+    generator = Generator(kernel.signature, values or {}, seed)
     checker = _Checker(
         kernel,
         Reference(reference, widen and not isinstance(reference, Kernel)),
-        Generator(kernel.signature, values or {}, seed),
+        generator,
         Tolerance(rtol, atol),
         compiled=compiled,
     )
@@ -83,7 +84,7 @@ def check(
         for group in groups:
             checker.in_framework(driver, group)
     checker.gradients(drivers, [group[0][0] for group in groups], wanted, seed)
-    checker.report.skipped = list(dict.fromkeys(checker.report.skipped))
+    checker.report.skipped = list(dict.fromkeys(checker.report.skipped + generator.skipped))
     return checker.report
 
 
@@ -125,8 +126,8 @@ class _Checker:
         for implementation in implementations.all:
             if implementation.backend.device_type != "cpu":
                 self.report.skipped.append(f"{implementation.backend.name} is not on the CPU")
-            for name, types in implementation.types.items():
-                served[name] = sorted({*served.get(name, ()), *types}, key=lambda t: t.value)
+            for name, named in implementation.types.items():
+                served[name] = sorted({*served.get(name, ()), *named}, key=lambda t: t.value)
         found = []
         for types in self._generator.type_combinations(served):
             try:
@@ -212,7 +213,8 @@ class _Checker:
         for mapped in [every, *([fewest] if fewest != every else [])]:
             fresh = [self._generator.refilled(case) for _ in range(_MAPPED_ITEMS)]
             items = [case.with_arrays({i: other.values[i] for i in mapped}) for other in fresh]
-            expected = [np.stack(each) for each in zip(*map(self._reference, items), strict=True)]
+            answers = [self._reference(item) for item in items]
+            expected = [np.stack(each) for each in zip(*answers, strict=True)]
             stacked = {i: np.stack([item.values[i] for item in items]) for i in mapped}
             axes = tuple(0 if index in mapped else None for index in every)
             function = driver.map(as_function(self._kernel, case), axes)

@@ -99,9 +99,9 @@ class _Torch(Driver):
         inputs = [arrays[index].requires_grad_() for index in wanted]
         results = function(*arrays)
         outputs = [results[index] for index in cotangents]
-        return self.module.autograd.grad(
+        return self.module.autograd.grad(  # type: ignore[no-any-return]
             outputs, inputs, list(cotangents.values()), allow_unused=True
-        )  # type: ignore[no-any-return]
+        )
 
 
 class _Jax(Driver):
