@@ -90,11 +90,20 @@ def test_the_cpu_of_jax_and_of_paddle_goes_both_ways():
     assert device(jax.devices("cpu")[0]) == device(paddle.CPUPlace()) == device("cpu")
 
 
-@pytest.mark.parametrize("system", ["jax", "paddle"])
-def test_absent_hardware_is_unavailable(system):
+def test_paddles_gpu_places_go_both_ways_without_a_gpu():
+    need("paddle")
+    place, pinned = device("cuda:1").to("paddle"), device("cuda_host").to("paddle")
+
+    assert (place.is_gpu_place(), place.gpu_device_id()) == (True, 1)
+    assert pinned.is_cuda_pinned_place()
+    assert (device(place), device(pinned)) == (device("cuda:1"), device("cuda_host:0"))
+
+
+@pytest.mark.parametrize(("system", "name"), [("jax", "cuda:99"), ("paddle", "xpu:99")])
+def test_absent_hardware_is_unavailable(system, name):
     need(system)
-    with pytest.raises(DeviceError, match=f"{system} finds no cuda:99") as caught:
-        device("cuda:99").to(system)
+    with pytest.raises(DeviceError, match=f"{system} finds no {name}") as caught:
+        device(name).to(system)
 
     assert caught.value.code is Code.UNAVAILABLE
 

@@ -205,6 +205,12 @@ def test_donating_a_shared_array_changes_neither_side():
     assert_array_equal(view, X)
 
 
+def test_a_jax_result_is_finished_before_it_is_shared():
+    x = need("jax").numpy.ones((512, 512))
+
+    assert ferrule.to(x @ x @ x, "numpy", copy=False).min() == 512**2
+
+
 def test_raw_arrays_are_a_source():
     torch = need("torch")
     bits = X.astype(ml_dtypes.bfloat16).view(np.uint16)

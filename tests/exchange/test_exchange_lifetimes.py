@@ -178,6 +178,7 @@ def in_use():
     mallinfo = getattr(ctypes.CDLL(None), "mallinfo2", None) or pytest.skip("no mallinfo2")
     mallinfo.restype = Mallinfo
     gc.collect()
+    sys._clear_type_cache()  # It keeps thousands of the names that native code looks up.
     info = mallinfo()
     return np.array([info.field7 + info.field4, sys.getallocatedblocks()])
 

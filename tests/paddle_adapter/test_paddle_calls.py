@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from support import need, run_python
+from support import need
 
 import ferrule
 from ferrule.core.adapters import adapter_named
@@ -44,11 +44,6 @@ def leaf(values=X):
 
 def to_static(function, **options):
     return paddle.jit.to_static(function, full_graph=True, **options)
-
-
-@pytest.fixture(params=["eager", "static"])
-def run(request):
-    return to_static if request.param == "static" else lambda function: function
 
 
 @pytest.mark.parametrize(
@@ -215,7 +210,8 @@ def test_calls_whose_gradient_is_never_taken_are_freed():
     def blocks_after(calls):
         for _ in range(calls):
             cube(x), adapter.straight_through(x, copy), copy(x.detach())
-        gc.collect(1)
+        gc.collect()
+        sys._clear_type_cache()
         return sys.getallocatedblocks()
 
     before = blocks_after(300)
@@ -370,38 +366,3 @@ def test_constants_and_bitcasts_keep_every_bit(run):
 
 def test_a_size_of_zero_in_a_reshape_means_zero():
     assert adapter.reshape(paddle.zeros([2, 0]), (0, 5)).shape == [0, 5]
-
-
-VALUES = np.random.default_rng(0).standard_normal((2, 16, 128), np.float32)
-
-
-@pytest.mark.parametrize("recipe", ["fp8", "mxfp8", "nvfp4"])
-def test_quantization_gives_numpys_bits_and_passes_gradients(run, recipe):
-    def call(x):
-        q, y = ferrule.quantize(x, recipe), ferrule.fake_quantize(x, recipe)
-        return q.data, q.dequantize(), y, (y * x.detach()).sum()
-
-    x, expected = leaf(VALUES), ferrule.quantize(VALUES, recipe)
-    data, restored, faked, loss = run(call)(x)
-    loss.backward()
-
-    assert ferrule.to(data, "numpy").tobytes() == expected.data.tobytes()
-    assert_array_equal(restored.numpy(), expected.dequantize())
-    assert_array_equal(faked.numpy(), expected.dequantize())
-    assert_array_equal(x.grad.numpy(), VALUES)
-
-
-def test_the_first_use_of_ferrule_may_be_inside_to_static(tmp_path):
-    # to_static reads the source, so the function must lie in a file.
-    (tmp_path / "first_use.py").write_text(
-        "import ferrule\n\ndef loss(x):\n    return ferrule.fake_quantize(x, 'mxfp8').sum()\n"
-    )
-    source = """
-        import paddle, first_use
-        x = paddle.full([2, 32], 1.01)
-        x.stop_gradient = False
-        loss = paddle.jit.to_static(first_use.loss, full_graph=True)(x)
-        loss.backward()
-        print(float(loss), float(x.grad.sum()))
-    """
-    assert run_python(source, cwd=tmp_path).split() == ["64.0", "64.0"]

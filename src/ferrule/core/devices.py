@@ -316,15 +316,24 @@ def _paddle_place(wanted: Device) -> Any:
         raise _lacking("paddle", wanted)
     if word == "cpu":
         return paddle.CPUPlace()
-    # Paddle ends the process when it is asked for a place that it cannot reach.
-    count = sum(
-        name.partition(":")[0] == word.removesuffix("_pinned")
-        for name in paddle.device.get_available_device()
-    )
-    if wanted.index >= count:
-        raise DeviceError(f"paddle finds no {wanted} here", code=Code.UNAVAILABLE)
-    if word in ("gpu_pinned", "ipu"):
-        return paddle.IPUPlace() if word == "ipu" else paddle.CUDAPinnedPlace()
-    if word in ("gpu", "xpu"):
-        return (paddle.CUDAPlace if word == "gpu" else paddle.XPUPlace)(wanted.index)
+    if word in ("gpu", "gpu_pinned"):
+        # CUDAPlace() insists on the hardware, but the place of an empty tensor does not.
+        from ferrule.core.native import extension
+
+        pair = DLPACK_TYPES["cuda" if word == "gpu" else "cuda_host"], wanted.index
+        empty = extension.dlpack_lend(None, 64, (1, 8, 1), (0,), (1,), pair, True)
+        return paddle.base.core.from_dlpack(empty)._place()
+    require_in_paddle(wanted)
+    if word in ("xpu", "ipu"):
+        return paddle.XPUPlace(wanted.index) if word == "xpu" else paddle.IPUPlace()
     return paddle.CustomPlace(word, wanted.index)
+
+
+def require_in_paddle(wanted: Device) -> None:
+    """Raises unless Paddle can reach this accelerator."""
+    word = _words("paddle").get(wanted.type)
+    if word is None:
+        raise _lacking("paddle", wanted)
+    names = sys.modules["paddle"].device.get_available_device()
+    if wanted.index >= sum(name.partition(":")[0] == word for name in names):
+        raise DeviceError(f"paddle finds no {wanted} here", code=Code.UNAVAILABLE)

@@ -49,7 +49,8 @@ def to(x: Any, target: str, copy: bool | None = None) -> Any:
         raise Error(f"unknown target {target!r}; there are {', '.join(_TARGETS)}")
     if copy is not None and not isinstance(copy, bool):
         raise Error(f"copy is expected to be None, True or False, but got {copy!r}")
-    source, sink = _module(_source_of(type(x))), _module(target)
+    cls: type = type(x)
+    source, sink = _module(_source_of(cls)), _module(target)
     if source is sink:
         if not copy and isinstance(x, sink.ARRAY):
             return x

@@ -71,7 +71,7 @@ def write(view: View) -> Any:
     return jax.block_until_ready(_from_bytes(packed, view.dtype, view.shape))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))  # type: ignore[untyped-decorator]
+@functools.partial(jax.jit, static_argnums=(1, 2))
 def _from_bytes(packed: Any, element: DType, shape: tuple[int, ...]) -> Any:
     elements = jax.lax.bitcast_convert_type(packed, element.to("jax")).reshape(-1)
     return elements[: math.prod(shape)].reshape(shape)

@@ -32,7 +32,7 @@ _IMPORTED: Final[weakref.WeakValueDictionary[int, View]] = weakref.WeakValueDict
 def _check(view: View) -> str | None:
     if view.device is CPU:
         return None
-    view.device.to("paddle")
+    devices.require_in_paddle(view.device)
     return "paddle holds that device address already" if view.address in _IMPORTED else None
 
 

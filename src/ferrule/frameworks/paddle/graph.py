@@ -55,4 +55,4 @@ def operator(
     results = [results] if len(metas) == 1 else list(results)
     for result in results:
         result.stop_gradient = True
-    return results  # type: ignore[no-any-return]
+    return results

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Final
 
 import paddle
 from paddle.jit.dy2static.py_layer import StaticPyLayerContext
@@ -15,8 +15,11 @@ from ferrule.core.dtypes import lanes
 from ferrule.core.errors import Code, DTypeError
 from ferrule.core.operation import Operation, bare
 from ferrule.frameworks.paddle import eager
-from ferrule.frameworks.paddle.arrays import copy, stored_type
+from ferrule.frameworks.paddle.arrays import copy, is_differentiable, stored_type
 from ferrule.frameworks.paddle.graph import meta, operator, traced
+
+#: The operators that should have had a gradient. Each has a name of its own.
+_WITHOUT_VJP: Final[set[str]] = set()
 
 
 def call(
@@ -48,14 +51,22 @@ def call(
     if not metas:
         return bare(mutated)
     recorded = paddle.is_grad_enabled() and not all(
-        a.stop_gradient for a in (*arrays, *(out or ()))
+        array.stop_gradient for array in (*arrays, *(out or ()))
     )
     if recorded:
         eager.check_recordable(operation, values, out)
-    made = iter(operator(operation.name, forward, arrays, metas))
+    fresh = operator(operation.name, forward, arrays, metas)
+    made = iter(fresh)
     written = [None if a is None else _write(next(made), a) for a in (*mutated, *(out or ()))]
     results = [*written, *made]
-    return bare(_with_vjp(arguments, arrays, results) if recorded else results)
+    if operation.vjp is not None:
+        return bare(_with_vjp(arguments, arrays, results) if recorded else results)
+    if paddle.is_grad_enabled() and (sources := _sources(arrays)):
+        _WITHOUT_VJP.add(fresh[0].get_defining_op().name())
+        # Later operators may overwrite what they get, which must not be a view of a `mut` array.
+        results[: len(written)] = [paddle.assign(a) if _has_gradient(a) else a for a in written]
+        results = _without_vjp(operation, sources, results)
+    return bare(results)
 
 
 def graft(x: Any, result: Any) -> Any:
@@ -83,11 +94,7 @@ def _layer(
             operands.append(value)
 
     def forward(*_: Any) -> list[Any]:
-        # A view of a `mut` array would let later operators overwrite that array.
-        outputs = [
-            paddle.assign(r) if any(map(r.is_same, inputs)) else paddle._C_ops.share_data(r)
-            for r in results
-        ]
+        outputs = [paddle._C_ops.share_data(result) for result in results]
         for output in outputs:
             output.stop_gradient = False
         save(outputs)
@@ -102,68 +109,88 @@ def _layer(
     outputs = [outputs] if len(results) == 1 else outputs
     for output in outputs:
         output.stop_gradient = False
-    return outputs  # type: ignore[no-any-return]
+    return outputs
 
 
-def _has_static_gradient(operation: Operation, result: Any) -> bool:
-    element = find_dtype(result.dtype)
-    is_fp8 = element.name.startswith("float8")
-    if is_fp8 and operation.vjp is not None:
-        raise DTypeError(
-            f"{operation.label}: a static graph of Paddle has no gradients of {element}",
-            code=Code.UNIMPLEMENTED,
-        )
-    return not is_fp8
+def _has_gradient(value: Any) -> bool:
+    """A static graph can neither fill nor add gradients of a byte."""
+    return value is not None and is_differentiable(value) and find_dtype(value.dtype).bits > 8
+
+
+def _replaced(results: Sequence[Any], new: Sequence[Any]) -> list[Any]:
+    """`results`, with `new` in the places of those that have gradients."""
+    remaining = iter(new)
+    return [next(remaining) if _has_gradient(result) else result for result in results]
+
+
+def _sources(values: Sequence[Any]) -> list[Any]:
+    """The values that want a gradient: among these, or behind the codes that kernels made."""
+    found = []
+    for value in values:
+        if not value.stop_gradient:
+            found.append(value)
+        elif value.is_dense_tensor_type() and find_dtype(value.dtype).bits == 8:
+            maker = value.get_defining_op()
+            if maker is not None and maker.name() in ("pd_op.reshape", "pd_op.transpose"):
+                found += _sources(maker.operands_source()[:1])
+            elif maker is not None and maker.name() in _WITHOUT_VJP:
+                found += _sources(maker.operands_source())
+    return found
+
+
+def _without_vjp(operation: Operation, sources: list[Any], results: list[Any]) -> list[Any]:
+    """Paddle builds the backward graph whether or not it will run, so only running it fails."""
+    live, context = list(filter(_has_gradient, results)), StaticPyLayerContext()
+    if not live:
+        return results
+
+    def refuse(*tensors: Any) -> list[Any]:
+        # The backward graph runs whole, with zeros for the outputs that nobody asked about.
+        if any(cotangent.astype("bool").any() for cotangent in tensors[len(sources) :]):
+            raise operation.no_gradient()
+        return [paddle.zeros_like(source) for source in tensors[: len(sources)]]
+
+    def backward(*cotangents: Any) -> list[Any]:
+        operands, metas = [*context.saved_tensor(), *cotangents], list(map(meta, sources))
+        return operator(f"{operation.name}_has_no_vjp", refuse, operands, metas)
+
+    outputs = _layer(sources, live, backward, lambda _: context.save_for_backward(*sources))
+    return _replaced(results, outputs)
 
 
 def _with_vjp(arguments: eager.Arguments, arrays: list[Any], results: list[Any]) -> list[Any]:
-    """Paddle builds the backward graph whether or not it will run, so the vjp is an operator too.
-
-    Only running it can then fail for want of a vjp, and the vjp sees real sizes.
-    """
+    """The vjp is an operator too, so that it sees real sizes and may use any Python."""
     operation, context = arguments.operation, StaticPyLayerContext()
-    followed = [index for index, follows in enumerate(arguments.followed(results)) if follows]
-    live = [index for index in followed if _has_static_gradient(operation, results[index])]
+    for result in results:
+        if is_differentiable(result) and not _has_gradient(result):
+            raise DTypeError(
+                f"{operation.label}: a static graph of Paddle has no gradients of "
+                f"{find_dtype(result.dtype)}",
+                code=Code.UNIMPLEMENTED,
+            )
+    live = list(filter(_has_gradient, results))
     if not live:
         return results
+    others = [result for result in results if not _has_gradient(result)]
     wanted = [index for index, wants in enumerate(arguments.wanted) if wants]
-    others = [result for i, result in enumerate(results) if i not in live and result is not None]
-
-    def merged(outputs: Sequence[Any], rest: Sequence[Any]) -> list[Any]:
-        first, second = iter(outputs), iter(rest)
-        return [
-            None if r is None else next(first if i in live else second)
-            for i, r in enumerate(results)
-        ]
+    is_live = list(map(_has_gradient, results))
 
     def vjp(*tensors: Any) -> list[Any]:
         stream = iter(tensors)
-        inputs, rest, outputs, cotangents = (
-            [next(stream) for _ in group] for group in (arrays, others, live, live)
-        )
-        # The backward graph runs whole, with zeros for the outputs that nobody asked about.
-        if operation.vjp is None and not any(c.astype("bool").any() for c in cotangents):
-            return [paddle.zeros_like(inputs[index]) for index in wanted]
-        found = eager.gradients(
-            arguments,
-            inputs,
-            merged(outputs, rest),
-            merged(cotangents, [None] * len(rest)),
-        )
+        inputs, outputs = ([next(stream) for _ in group] for group in (arrays, results))
+        cotangents = [next(stream) if flag else None for flag in is_live]
+        found = eager.gradients(arguments, inputs, outputs, cotangents)
         # The graph may overwrite a result, so none may be a view of an operand.
         return [
             paddle.zeros_like(inputs[i]) if found[i] is None else copy(found[i]) for i in wanted
         ]
+
+    def save(outputs: Sequence[Any]) -> None:
+        context.save_for_backward(*arrays, *_replaced(results, outputs))
 
     def backward(*cotangents: Any) -> list[Any]:
         operands, metas = [*context.saved_tensor(), *cotangents], [meta(arrays[i]) for i in wanted]
         return operator(f"{operation.name}_vjp", vjp, operands, metas)
 
     inputs = [*(arrays[index] for index in wanted), *arrays, *others]
-    outputs = _layer(
-        inputs,
-        [results[index] for index in live],
-        backward,
-        lambda made: context.save_for_backward(*arrays, *others, *made),
-    )
-    return merged(outputs, others)
+    return _replaced(results, _layer(inputs, live, backward, save))
