@@ -106,6 +106,21 @@ def test_gradient_of_a_vmap(framework):
     assert_close(grad(loss, (0, 1))(x, w), (dx.reshape(2, 32, 96), dw))
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_layer_refuses_a_gradient(strict):
+    torch = need("torch")
+
+    class Layer(torch.nn.Module):
+        def forward(self, x, w):
+            return ferrule.linear(x, w, "mxfp8")
+
+    x, w = put(X, "torch"), put(W, "torch").requires_grad_()
+    y = torch.export.export(Layer(), (x, w), strict=strict).module()(x, w)
+    assert_close([y], products(MX("e4m3"), MX("e4m3"))[:1])
+    with pytest.raises(ferrule.Error, match="no vjp"):
+        y.sum().backward()
+
+
 @pytest.mark.parametrize(
     ("frameworks", "w", "recipe", "words"),
     [

@@ -44,6 +44,13 @@ def test_compiled_equals_numpy(framework):
     assert_all_same(compiled(tour, framework)(put(X, framework)), tour(X))
 
 
+def test_paddles_bytecode_tracer():
+    def round_trip(x):
+        return ferrule.quantize(x, "nvfp4", "colwise").dequantize()
+
+    assert_same_values(need("paddle").jit.to_static(round_trip)(put(X, "paddle")), round_trip(X))
+
+
 def test_one_torch_graph_serves_all_sizes_and_seeds():
     torch = need("torch")
 
@@ -80,10 +87,11 @@ def assert_same_step(found, x):
     assert_same_bits(host(found[1].history), state.history)
 
 
-@pytest.mark.parametrize("framework", ["torch", "jax"])
+@pytest.mark.parametrize("framework", ["torch", "jax", "paddle"])
 def test_pytrees_pass_through_compiled_functions(framework):
-    q = ferrule.quantize(put(X, framework), "mxfp8")
-    assert_same_step(compiled(delayed_step, framework)(q, DELAYED.init()), X)
+    run = compiled(delayed_step, framework)
+    for x in (X, X * 3):
+        assert_same_step(run(ferrule.quantize(put(x, framework), "mxfp8"), DELAYED.init()), x)
 
 
 def test_pytrees_pass_through_a_saved_export():
@@ -216,6 +224,18 @@ def test_a_gradient_through_quantize_is_an_error(framework, recipe):
 
     with pytest.raises(Exception, match="fake_quantize"):
         gradient(loss, framework, False)
+
+
+@pytest.mark.parametrize("framework", ["numpy", "torch", "paddle"])
+def test_a_result_outlives_the_maximum_that_it_was_given(framework):
+    running = put(np.float32([5]), framework)
+    q = ferrule.quantize(put(X, framework), "nvfp4", amax=running)
+    running[0] = 9
+    assert_same_values(q.dequantize(), ferrule.fake_quantize(X, "nvfp4", amax=5.0))
+
+
+def test_a_batch_of_jax_states_has_an_end():
+    assert len(list(DELAYED.init(3, like=put(X, "jax")))) == 3
 
 
 def test_a_delayed_state_keeps_no_autograd_history():

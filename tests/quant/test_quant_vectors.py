@@ -35,14 +35,16 @@ def test_eager(kind, framework, run):
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "delayed"])
-def test_jitted_in_jax(kind):
+@pytest.mark.parametrize("framework", ["torch", "jax"])
+def test_compiled(kind, framework):
     cases = load(kind)
+    options = [(case.recipe, case.flatten_axis) for case in cases]
 
     def compute_all(inputs):
-        pairs = zip(inputs, cases, strict=True)
-        return [vectors.compute(x, case.recipe, case.flatten_axis) for x, case in pairs]
+        return [vectors.compute(x, *rest) for x, rest in zip(inputs, options, strict=True)]
 
-    results = compiled(compute_all, "jax")([put(case.input, "jax") for case in cases])
+    run = compiled(compute_all, framework, dynamic=False)
+    results = run([put(case.input, framework) for case in cases])
     for case, found in zip(cases, results, strict=True):
         assert_matches(case, vectors.observed(found))
 
@@ -65,17 +67,10 @@ def test_delayed_under_jax_scan():
         assert_matches(vector, {key: np.stack([one[key] for one in seen]) for key in seen[0]})
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_compiled_in_torch(kind):
-    """One graph with dynamic shapes serves all vectors of a recipe and a type."""
-    need("torch")
-    by_graph = {}
-    for vector in load(kind):
-        by_graph.setdefault((vector.recipe, vector.input.dtype), []).append(vector)
-    for group in by_graph.values():
-        run = compiled(vectors.compute, "torch")
-        for vector in group:
-            assert_matches(vector, vectors.steps(vector, lambda x: put(x, "torch"), run))
+def test_delayed_under_torch_compile():
+    for vector in load("delayed"):
+        run = compiled(vectors.compute, "torch", dynamic=False)
+        assert_matches(vector, vectors.steps(vector, lambda x: put(x, "torch"), run))
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)

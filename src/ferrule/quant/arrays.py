@@ -69,6 +69,14 @@ def beside(like: Any, array: Any, what: str) -> Any:
     return adapter.from_numpy(np.array(array), like)
 
 
+def snapshot(array: Any) -> Any:
+    """A float32 array that later writes to `array` do not change."""
+    adapter = adapter_for(array)
+    if adapter.name in ("numpy", "raw"):
+        return adapter.from_numpy(adapter.to_numpy(array).copy())
+    return array if adapter.name == "jax" else array.clone()
+
+
 def as_float32(array: Any, what: str) -> Any:
     """Widens bfloat16 and float16, which is exact."""
     adapter = adapter_for(array, what)

@@ -10,7 +10,7 @@ from ferrule.quant import pytrees
 
 
 @dataclass(frozen=True, eq=False)
-class DelayedState:
+class DelayedState(pytrees.Node):
     """What `Delayed.init` and `Delayed.update` return. Leading axes make a batch of states."""
 
     #: float32[..., 1]: what the next tensor is multiplied by before the cast.
@@ -22,6 +22,9 @@ class DelayedState:
         """One state of a batch."""
         if len(self.history.shape) < 2:
             raise ShapeError("this is one state and no batch; init(count) makes a batch")
+        count = self.history.shape[0]
+        if isinstance(index, int) and not -count <= index < count:  # JAX would clamp it.
+            raise IndexError(f"there is no state {index} in a batch of {count}")
         return DelayedState(self.multiplier[index], self.history[index])
 
 

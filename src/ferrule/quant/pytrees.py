@@ -1,4 +1,4 @@
-"""Makes classes pytrees in JAX and PyTorch, at once or as soon as the program imports them."""
+"""Makes classes pytrees in each framework, at once or as soon as the program imports it."""
 
 from __future__ import annotations
 
@@ -15,8 +15,12 @@ Flatten = Callable[[Any], tuple[dict[str, Any], str]]
 Unflatten = Callable[[str, Sequence[Any]], Any]
 
 
+class Node:
+    """A base class, as Paddle's bytecode tracer cannot call the methods of a plain dataclass."""
+
+
 def register(cls: type, flatten: Flatten, unflatten: Unflatten) -> None:
-    for name, tell in (("jax", _tell_jax), ("torch", _tell_torch)):
+    for name, tell in (("jax", _tell_jax), ("torch", _tell_torch), ("paddle", _tell_paddle)):
         action = functools.partial(tell, cls, flatten, unflatten)
         if sys.modules.get(name) is not None:
             action(importlib.import_module(name))  # Waits for another thread's import to end.
@@ -54,6 +58,26 @@ def _tell_torch(cls: type, flatten: Flatten, unflatten: Unflatten, torch: Any) -
         flatten_with_keys_fn=keyed,
     )
     torch.serialization.add_safe_globals([cls])
+
+
+def _tell_paddle(cls: type, flatten: Flatten, unflatten: Unflatten, paddle: Any) -> None:
+    """Paddle has no registry, so the three steps of its walk over nested values are extended.
+
+    Without this, to_static would hand back the placeholders of its trace, whose use is a crash.
+    """
+    walker = importlib.import_module("paddle.utils.layers_utils")
+    ours = {
+        "is_sequence": lambda value: True,
+        "_yield_value": lambda value: iter(flatten(value)[0].values()),
+        "_sequence_like": lambda value, leaves: unflatten(flatten(value)[1], leaves),
+    }
+
+    def extended(theirs: Any, own: Any) -> Any:
+        return lambda value, *rest: (own if type(value) is cls else theirs)(value, *rest)
+
+    if all(hasattr(walker, name) for name in ours):
+        for name, own in ours.items():
+            setattr(walker, name, extended(getattr(walker, name), own))
 
 
 _WAITING: Final[dict[str, list[Callable[[ModuleType], None]]]] = {}

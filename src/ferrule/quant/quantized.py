@@ -14,6 +14,7 @@ from ferrule.core.dtypes import DType
 from ferrule.core.errors import Error, ShapeError
 from ferrule.core.packing import unpack
 from ferrule.core.splitting import is_sharded
+from ferrule.core.tracing import never_rewritten
 from ferrule.kernels.registry import lookup
 from ferrule.quant import arrays, parts, pytrees, shapes
 from ferrule.quant.form import Form, form_of
@@ -24,8 +25,8 @@ from ferrule.quant.static import constant
 
 
 @dataclass(eq=False, repr=False)
-class Quantized:
-    """What `quantize` and `from_parts` return. It is a pytree in JAX and PyTorch."""
+class Quantized(pytrees.Node):
+    """What `quantize` and `from_parts` return. It passes through compiled functions."""
 
     _key: str
     #: The codes. FP4 is packed along the last axis.
@@ -192,6 +193,7 @@ class Quantized:
         )
 
 
+@never_rewritten
 def dequantize(q: Quantized, dtype: Any = None, *, out: Any = None) -> Any:
     """The values of `q`, in the shape of the original and by default in its type."""
     if not isinstance(q, Quantized):

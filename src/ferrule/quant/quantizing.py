@@ -7,6 +7,7 @@ from typing import Any
 from ferrule.core.adapters import Adapter, adapter_for
 from ferrule.core.errors import Error, ShapeError
 from ferrule.core.splitting import is_sharded
+from ferrule.core.tracing import never_rewritten
 from ferrule.kernels.registry import lookup
 from ferrule.quant import arrays, shapes
 from ferrule.quant.delayed import DelayedState
@@ -18,6 +19,7 @@ from ferrule.quant.shapes import Shape
 from ferrule.quant.static import constant, refuse
 
 
+@never_rewritten
 def amax(x: Any) -> Any:
     """The largest magnitude in `x` as float32[1]. It skips NaN, and is 0 if nothing is left."""
     if is_sharded(x):
@@ -27,6 +29,7 @@ def amax(x: Any) -> Any:
     return lookup(amax_kernel())(x)
 
 
+@never_rewritten
 def quantize(
     x: Any,
     recipe: Recipe | str,
@@ -77,7 +80,7 @@ def quantize(
     if sharded:
         from ferrule.quant import sharding
 
-        outputs = sharding.quantize(plan, inputs, seed is not None, out)
+        outputs = sharding.quantize(plan, inputs, out)
     elif out is None:
         outputs = lookup(plan.kernel)(*inputs)
     else:
@@ -100,6 +103,7 @@ def quantize(
     return results[0] if len(results) == 1 else (results[0], results[1])
 
 
+@never_rewritten
 def fake_quantize(
     x: Any,
     recipe: Recipe | str,
@@ -137,7 +141,10 @@ def _whole_tensor(
         return arrays.beside(x, state.multiplier, "quantize: state"), None, None
     if state is not None:
         refuse(Error, f"quantize: state= is for Delayed, but the recipe is {label}")
-    largest = amax(x) if given is None else arrays.one_float(x, given, "quantize: amax")
+    if given is None:
+        largest = amax(x)
+    else:  # The result needs it to dequantize, while the caller's may be a running maximum.
+        largest = arrays.snapshot(arrays.one_float(x, given, "quantize: amax"))
     if plan.kind == "nvfp4":
         return largest, None, largest
     multiplier, scale = lookup(plan.tensor_scale_kernel)(largest)

@@ -33,4 +33,7 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
 
 
 def product(x: Any, w: Any, seed: Any, options: products.Options) -> Any:
+    if torch.compiler.is_exporting():
+        # A strict export would keep the forward pass under no_grad, and lose gradients silently.
+        return products.forward(x, w, options)
     return _Product.apply(x, w, seed, *options)
