@@ -82,7 +82,7 @@ def test_odd_sizes_and_addresses_stay_within_their_arrays(driver, tmp_path):
         longer = put(np.concatenate([array.ravel()[:1], array.ravel()]), SM_90)
         return longer[1:].reshape(array.shape)
 
-    variant = Quantize(blockwise((1, 128), pow2=True), "both", "padded")
+    variant = Quantize(blockwise((1, 128)), "both", "padded")
     cases.assert_matches_cpu(variant, misaligned, (131, 149), "bfloat16")
     assert_no_spills({launch.binary for launch in driver.launches}, tmp_path)
 

@@ -72,10 +72,11 @@ def test_a_row_longer_than_one_block():
         ("nvfp4", ["tensor_amax", "quantize_tiles"]),
         ("fp8", ["tensor_amax", "tensor_scale", "quantize_tiles"]),
         ("fp8-block", ["quantize_tiles"]),
+        (recipes.Blockwise("e4m3"), ["quantize_tiles"]),
     ],
 )
 def test_both_directions_and_their_scales_take_one_pass(driver, recipe, kernels):
-    scale_layout = "compact" if recipe.startswith("fp8") else "swizzled"
+    scale_layout = "swizzled" if recipe in ("mxfp8", "nvfp4") else "compact"
     ferrule.quantize(on_device(np.ones((32, 32), np.float32)), recipe, "both", scale_layout)
     assert [launch.name for launch in driver.launches] == kernels
     assert not {"cuStreamSynchronize", "cuMemAlloc"}.intersection(driver.names())

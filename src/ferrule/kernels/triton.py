@@ -15,7 +15,7 @@ from ferrule.cuda.launching import Program, Step
 from ferrule.kernels import triton_compiler
 from ferrule.kernels.triton_binding import Binder
 from ferrule.kernels.triton_compiler import Specialization
-from ferrule.kernels.triton_expressions import Scope, constant
+from ferrule.kernels.triton_expressions import Scope, constant, is_aligned
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class Launch:
     options: Mapping[str, Any] = field(default_factory=dict)
     #: Whether FP8 arrays arrive as uint8. Triton has no E4M3 below sm_89.
     raw_bytes: bool = False
+    #: An expression and a truth: the launch happens only if that says whether it is aligned.
+    only_if_aligned: tuple[str, bool] | None = None
 
 
 class BoundLaunch:
@@ -39,14 +41,20 @@ class BoundLaunch:
         try:
             self._parameters = [binder.bind(declared) for declared in launch.function.params]
             grid = (*launch.grid, 1, 1)[:3]
+            condition = launch.only_if_aligned
+            asked = (
+                [("aligned", is_aligned(binder.scope.integer(condition[0])))] if condition else []
+            )
             self._grid = tuple(step for axis in grid for step in binder.scope.integer(axis))
         except SignatureError as error:
             where = f"{signature.short_name}: in the Triton kernel {launch.function.__name__}"
             raise SignatureError(f"{where}, {error}") from None
-        self.questions = [item for p in self._parameters for item in p.questions.items()]
+        self.questions = [item for p in self._parameters for item in p.questions.items()] + asked
 
-    def specialize(self, answers: Iterator[int], capability: int) -> tuple[Specialization, Program]:
-        """Takes one answer for each of `questions`. Returns what to compile, and how to call it."""
+    def specialize(
+        self, answers: Iterator[int], capability: int
+    ) -> tuple[Specialization, Program] | None:
+        """Takes an answer for each of `questions`. Returns what to compile and how to call it."""
         wanted = Specialization(self._launch.function, self._launch.options, capability)
         program = self._grid
         for parameter in self._parameters:
@@ -61,6 +69,8 @@ class BoundLaunch:
                 if answer.get("aligned"):
                     wanted.aligned.add(name)
             wanted.types[name] = "constexpr" if name in wanted.constants else parameter.type
+        if self._launch.only_if_aligned and next(answers) != self._launch.only_if_aligned[1]:
+            return None
         return wanted, program + constant(0) * triton_compiler.HIDDEN_PARAMETERS
 
 
@@ -79,8 +89,8 @@ class TritonImplementation:
 
         def plan_for(key: Sequence[int]) -> list[Step]:
             answers, steps = iter(key), list(clears)
-            for launch in bound:
-                wanted, program = launch.specialize(answers, key[-1])
+            specialized = [launch.specialize(answers, key[-1]) for launch in bound]
+            for wanted, program in filter(None, specialized):
                 binary = triton_compiler.compile_kernel(wanted)
                 steps.append(
                     Step(binary.name, program, binary.cubin, binary.threads, binary.shared_bytes)

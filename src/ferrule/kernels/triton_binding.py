@@ -14,7 +14,7 @@ from ferrule.core.errors import SignatureError
 from ferrule.core.signature import Array, Scalar, Signature
 from ferrule.cuda.launching import Program
 from ferrule.kernels import triton_compiler
-from ferrule.kernels.triton_expressions import Scope, apply, constant
+from ferrule.kernels.triton_expressions import Scope, apply, constant, is_aligned
 
 _FLOATS = {"fp32": ("float32", "<f4x"), "fp64": ("float64", "<d")}
 _INTEGERS = {
@@ -44,10 +44,9 @@ class Parameter:
     @property
     def questions(self) -> dict[str, Program]:
         """What a call's variant depends on."""
-        aligned = apply("equal", apply("modulo", self.program, constant(16)), constant(0))
         asked = {
             "value": self.program if self.decode else (),
-            "aligned": aligned if self.alignment_matters else (),
+            "aligned": is_aligned(self.program) if self.alignment_matters else (),
             "replaced": self.replaced_if,
         }
         return {question: program for question, program in asked.items() if program}

@@ -33,6 +33,10 @@ def apply(operation: str, *operands: Program) -> Program:
     return (*(step for operand in operands for step in operand), (operation, 0, 0))
 
 
+def is_aligned(program: Program) -> Program:
+    return apply("equal", apply("modulo", program, constant(16)), constant(0))
+
+
 def _cdiv(left: Program, right: Program) -> Program:
     return apply("divide", apply("add", left, apply("subtract", right, constant(1))), right)
 

@@ -18,6 +18,7 @@ from ferrule.quant.gpu.settings import (
     Storage,
     Tile,
     float_bits,
+    is_crowded,
     rule_of,
     storage_of,
     tile_around,
@@ -128,8 +129,9 @@ def _quantize(variant: variants.Quantize, wide: DType) -> TritonImplementation:
     if not scheme.has_blocks:
         tile = _FLAT if variant.layout == "rowwise" else tile_for(sides, heavy=heavy)
         return TritonImplementation([tiles(sides, tile)], zero=["amax"] * delayed)
-    if fitting := tile_around(sides, heavy=heavy):
-        return TritonImplementation([tiles(sides, fitting)])
+    together = tile_around(sides, heavy=heavy)
+    if together and not is_crowded(together, sides):
+        return TritonImplementation([tiles(sides, together)])
 
     launches, zero = [], []
     for side in sides:
@@ -150,6 +152,10 @@ def _quantize(variant: variants.Quantize, wide: DType) -> TritonImplementation:
                 tiles([side], tile, gathered=True),
                 _over_cells(quantizing.finish_scales, storage, RULE=rule, **given),
             ]
+    if together and not heavy:
+        # One pass fits the registers only where loads are vectors.
+        launches = [replace(launch, only_if_aligned=("n", False)) for launch in launches]
+        launches.append(replace(tiles(sides, together), only_if_aligned=("n", True)))
     return TritonImplementation(launches, zero)
 
 

@@ -169,6 +169,9 @@ def tile_around(sides: Sequence[Side], *, heavy: bool) -> Tile | None:
     columns = max(usual.columns, *extents[1::2])
     rows = usual.rows if _is_tall(sides) else usual.rows * usual.columns // columns
     rows = max(rows, *extents[0::2])
-    # Heavy arithmetic on two sets of blocks would spill, and is not bound by memory anyway.
-    most = MAX_TILE // 2 if heavy and len({side.block for side in sides}) > 1 else MAX_TILE
-    return _tile(sides, rows, columns, heavy) if rows * columns <= most else None
+    return _tile(sides, rows, columns, heavy) if rows * columns <= MAX_TILE else None
+
+
+def is_crowded(tile: Tile, sides: Sequence[Side]) -> bool:
+    """Whether the largest tile holds two sets of blocks, which leaves few registers to spare."""
+    return tile.rows * tile.columns == MAX_TILE and len({side.block for side in sides}) > 1

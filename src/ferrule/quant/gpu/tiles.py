@@ -51,11 +51,9 @@ def places(
     PACK: tl.constexpr,
 ) -> tl.tuple:
     """Offsets and mask of the tile in an (m, n) array with PACK elements to the unit."""
-    offsets, inside = _span(top, left, m, n, _rows(TILE), tl.arange(0, TILE.columns // PACK), PACK)
-    if TILE.depth > 1:
-        # Bytes would otherwise go sixteen to a thread, and so would the input, at half the depth.
-        offsets = tl.max_contiguous(offsets, (1, _VECTOR // PACK))
-    return offsets, inside
+    # Bytes would otherwise go sixteen to a thread, and so would the input, at half the depth.
+    RUN: tl.constexpr = _VECTOR // PACK if TILE.depth > 1 else 0
+    return _span(top, left, m, n, _rows(TILE), tl.arange(0, TILE.columns // PACK), PACK, RUN)
 
 
 @triton.jit
@@ -88,11 +86,9 @@ def transposed_places(
 ) -> tl.tuple:
     """The same for the tile's transpose, in an (n, m) array."""
     rows, columns = tl.arange(0, TILE.columns), tl.arange(0, TILE.rows // PACK)
-    offsets, inside = _span(left, top, n, m, rows, columns, PACK)
-    if TILE.rows == TILE.columns:
-        # Triton gives accesses of one shape the widest vector that any of them allows.
-        offsets = tl.max_contiguous(offsets, (1, _VECTOR))
-    return offsets, inside
+    # Triton gives accesses of one shape the widest vector that any of them allows.
+    RUN: tl.constexpr = _VECTOR if TILE.rows == TILE.columns else 0
+    return _span(left, top, n, m, rows, columns, PACK, RUN)
 
 
 @triton.jit
@@ -104,12 +100,17 @@ def _span(
     rows: tl.tensor,
     columns: tl.tensor,
     PACK: tl.constexpr,
+    RUN: tl.constexpr = 0,
 ) -> tl.tuple:
+    """A thread gets at most RUN neighbours, unless that is 0."""
     width, first = n // PACK, left // PACK
     # What depends on the program alone is computed once, and a thread compares in 32 bits.
     rows, columns = rows[:, None], columns[None, :]
     inside = (rows < _room(m - top)) & (columns < _room(width - first))
-    return (top * width + first) + (rows.to(tl.int64) * width + columns), inside
+    offsets = (top * width + first) + (rows.to(tl.int64) * width + columns)
+    if RUN > 0:
+        offsets = tl.max_contiguous(offsets, (1, RUN))
+    return offsets, inside
 
 
 @triton.jit
