@@ -8,6 +8,8 @@ until their output is on the disk; llm-compressor does not.
 """
 
 import argparse
+import compileall
+import importlib.util
 import json
 import os
 import shutil
@@ -69,7 +71,7 @@ def small(options, scratch):
         return [recipe, f"{seconds:.2f}", f"{peak:.0f}: {verdict(peak < 300)}", *rival]
 
     header = ["Recipe", "Ferrule, s", "MB (under 300)", "llm-compressor, s", "MB"]
-    print_table([*header, "Times faster (at least 10)"], map(rows, ["mxfp8", "nvfp4"]))
+    print_table([*header, "Times faster (at least 10)"], map(rows, options.recipes))
 
 
 def large(options, scratch):
@@ -133,12 +135,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("size", choices=["small", "large"])
     parser.add_argument("--rival", metavar="PYTHON", help="a Python that has llmcompressor")
+    parser.add_argument("--recipes", nargs="+", default=["mxfp8", "nvfp4"], help="for small")
     parser.add_argument("--folder", help="where to write; by default the temporary folder")
     parser.add_argument("--rounds", type=int, help="by default 3 for small and 2 for large")
     parser.add_argument("--quick", action="store_true", help="one round, and 10 MB for 10 GB")
     options = parser.parse_args()
     options.rounds = options.rounds or (1 if options.quick else 3 if options.size == "small" else 2)
     print(f"{machine()}\n")
+    # pip compiles what it installs, llm-compressor included; a source tree may not be.
+    compileall.compile_dir(Path(importlib.util.find_spec("ferrule").origin).parent, quiet=1)
     with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
         (small if options.size == "small" else large)(options, Path(scratch))
 

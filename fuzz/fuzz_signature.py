@@ -3,10 +3,11 @@
 from harness import fuzz
 
 from ferrule import SignatureError
-from ferrule.core.parser import parse
+from ferrule.core.signature import parse
 
 SEEDS = [
-    b"demo::norm(x: T[..., n], w: T[n]?, eps: float = 1e-6) -> (y: T[..., n]) where T in {f32, bf16}",
+    b"demo::norm(x: T[..., n], w: T[n]?, eps: float = 1e-6) -> (y: T[..., n]) "
+    b"where T in {f32, bf16}",
     b"demo::scale_(mut strided x: float32[*s], k: int = -2, on: bool = True, s2: str = 'a') -> ()",
     b"demo::pack(x: float32[m, n], T: dtype = float16) -> (q: T[m * (n + 1)], "
     b"scratch s: uint8[align(m, 128), cdiv(n / 32, 4) - 1])",

@@ -102,12 +102,14 @@ def test_the_safetensors_library_finds_each_tensor_where_the_index_says(
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("shape", [(300, 416), (2, 40_032)])
 def test_the_size_of_the_working_buffer_changes_no_byte(tmp_path, monkeypatch, recipe, shape):
+    # A row that outgrows the buffer is not searched.
+    rule = "amax" if (recipe, shape[0]) == ("fp8-channel", 2) else None
     source = save(tmp_path / "source", {UP: noise(*shape)}, LLAMA)
-    checkpoint.quantize(source, tmp_path / "whole", recipe)
+    checkpoint.quantize(source, tmp_path / "whole", recipe, rule=rule)
     checkpoint.dequantize(tmp_path / "whole", tmp_path / "whole plain")
 
     monkeypatch.setattr(tiles, "TILE_ELEMENTS", 2048)
-    checkpoint.quantize(source, tmp_path / "cut", recipe)
+    checkpoint.quantize(source, tmp_path / "cut", recipe, rule=rule)
     checkpoint.dequantize(tmp_path / "cut", tmp_path / "cut plain")
 
     assert contents(tmp_path / "cut") == contents(tmp_path / "whole")
@@ -155,6 +157,35 @@ def test_float_scales_survive_a_cast_to_the_models_dtype(tmp_path, out, recipe, 
 
     scales = load(out)[f"{Q}_scale"]
     np.testing.assert_array_equal(scales.astype(dtype).astype(np.float32), scales)
+
+
+@pytest.mark.parametrize("dtype", [BF16, np.float16, np.float32])
+@pytest.mark.parametrize(
+    ("recipe", "block"), [("fp8-channel", (1, 200)), ("fp8-block", (128, 128))]
+)
+def test_searched_fp8_scales_are_as_good_as_trying_them_all(tmp_path, out, dtype, recipe, block):
+    weight = noise(130, 200, dtype=dtype)
+    checkpoint.quantize(save(tmp_path / "source", {UP: weight}), out, recipe, rule="search")
+
+    errors = (decode(load(out), UP) - weight.astype(np.float32)) ** 2
+    found = best = 0
+    for window in (np.s_[128:, : block[1]], np.s_[: block[0], : block[1]]):
+        values = weight[window].astype(np.float32)[: block[0]]
+        least = np.float32(abs(values).max() / 448)
+        scales = ((least.view(np.uint32) >> 16) + np.arange(1, 129, dtype="u4") << 16).view("f4")
+        tried = ((values / s).astype(E4M3).astype(np.float32) * s - values for s in scales)
+        best += min((error**2).sum() for error in tried)
+        found += errors[window][: block[0]].sum()
+    assert found <= 1.03 * best
+
+
+@pytest.mark.parametrize("rule", ["search", "amax"])
+def test_rows_of_any_magnitude_keep_their_precision(tmp_path, out, rule):
+    sizes = np.float32([1e-33, 1e-20, 1e-12, 1, 1e18, 1e30])[:, None]
+    weight = (noise(6, 256, size=1, dtype=np.float32) * sizes).astype(BF16)
+    checkpoint.quantize(save(tmp_path / "source", {UP: weight}), out, "fp8-channel", rule=rule)
+
+    assert min(map(snr, weight, decode(load(out), UP))) > 29
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

@@ -1,26 +1,33 @@
 """The `ferrule` command: its output, its exit status and what it imports."""
 
 import contextlib
+import io
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from support import ROOT, need, run_python
-from typer.testing import CliRunner
 
 import ferrule
 from ferrule.checkpoint.sample import write_sample
-from ferrule.cli.app import app
+from ferrule.cli import app
 from ferrule.core.dtypes import DTYPES, SYSTEMS
 
 
 def run(*arguments, status=0):
-    result = CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        try:
+            found = app.run([*map(str, arguments)])
+        except SystemExit as stop:
+            found = stop.code
+    assert found == status, err.getvalue()
+    return SimpleNamespace(stdout=out.getvalue(), stderr=err.getvalue())
 
 
 def document(*arguments, status=0):
@@ -116,10 +123,23 @@ def test_bad_input_gets_one_line_and_status_1(tmp_path, model, out):
         ("convert a b --dialect gguf", "compressed-tensors"),
         ("dequantize a b --dtype int8", "float16"),
         ("frobnicate", "frobnicate"),
+        ("", "dequantize"),
     ],
 )
 def test_wrong_usage_exits_with_2(arguments, words):
     assert words in run(*arguments.split(), status=2).stderr
+
+
+@pytest.mark.parametrize(
+    "command", ["quantize", "dequantize", "convert", "check", "demo", "inspect", "dtypes", "info"]
+)
+def test_the_manual_has_every_option(command):
+    options = {*re.findall(r"--[a-z-]+", run(command, "--help").stdout)}
+    manual = (ROOT / "docs/command-line.md").read_text()
+
+    assert f"ferrule {command}" in manual
+    assert "--json" in options
+    assert options <= {*re.findall(r"--[a-z-]+", manual)}
 
 
 def test_names_reach_the_terminal_as_plain_text(tmp_path, out):
@@ -128,8 +148,8 @@ def test_names_reach_the_terminal_as_plain_text(tmp_path, out):
     replace_in_file(tmp_path / "model/model.safetensors", b"ost_attention_layerno", hostile)
 
     outputs = [
-        run("quantize", tmp_path / "model", out, "--recipe", "fp8").output,
-        run("check", out, "--against", tmp_path / "model", "--all").output,
+        run("quantize", tmp_path / "model", out, "--recipe", "fp8").stdout,
+        run("check", out, "--against", tmp_path / "model", "--all").stdout,
     ]
 
     assert all(r"p\x1b[2J[/b]\n\u202erm.weight" in output for output in outputs)

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from ferrule.checkpoint.files import Array, Buffers
-from ferrule.checkpoint.formats import E4M3, FP8_BLOCK, PER_ROW, PER_TENSOR, Format
+from ferrule.checkpoint.formats import E4M3, PER_ROW, PER_TENSOR, Format
 from ferrule.checkpoint.reports import Tally
+from ferrule.checkpoint.search import best_scales
 from ferrule.core.dtypes import DType, dtype
 from ferrule.core.raw import RawArray
 from ferrule.quant.declare import kernel_for
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from ferrule.kernels.kernel import Kernel
 
 FLOAT32 = dtype("float32")
+_KERNEL_BLOCKS = (PER_TENSOR, PER_ROW, *((size, size) for size in (16, 32, 64, 128)))
 _UNSIGNED = {1: np.uint8, 2: np.uint16, 4: np.uint32}
 
 
@@ -52,7 +54,7 @@ def as_raw(stored: Array, element: DType) -> RawArray:
 def widen(values: RawArray) -> Array:
     """float32, bfloat16 or float16 as a NumPy float32 array."""
     if values.dtype.name == "bfloat16":
-        return (values.bits.astype(np.uint32) << 16).view(np.float32)
+        return np.left_shift(values.bits, 16, dtype=np.uint32).view(np.float32)
     return values.bits.view(values.dtype.name).astype(np.float32, copy=False)
 
 
@@ -102,7 +104,24 @@ def encode(
         given, overall = (known,), widen(multiplier if divides else scale)
     scales = np.empty(form.grid(rows, columns), np.float32 if form.scale == "float" else np.uint8)
     quantize(values, *given, out=(data, RawArray(scales, scheme.stored_scale)))
+    if form.scale == "float" and choice.rule == "search":
+        wide = widen(values)
+        scales = best_scales(wide, scales, form, values.dtype.name, choice.scale_dtype)
+        _cast_with(wide, scales, form, data, buffers)
     return Coded(form, codes, scales, overall, divides)
+
+
+def _cast_with(
+    values: Array, scales: Array, form: Format, data: RawArray, buffers: Buffers
+) -> None:
+    rows, columns = values.shape
+    if form.block[1]:
+        scales = repeat_scales(scales, form, (1, 1), (rows, columns))
+    scaled = buffers.take("result", values.nbytes).view(np.float32).reshape(rows, columns)
+    with np.errstate(all="ignore"):
+        np.divide(values, scales, out=scaled)
+    cast = kernel_for(Quantize(Scheme("cast", form.element), "rowwise", "compact"))
+    cast(RawArray(scaled, FLOAT32), out=data)
 
 
 def decode(coded: Coded, element: DType, buffers: Buffers, purpose: str) -> RawArray:
@@ -112,7 +131,7 @@ def decode(coded: Coded, element: DType, buffers: Buffers, purpose: str) -> RawA
     out = as_raw(buffers.take(purpose, size).reshape(data.shape[0], -1), element)
     if form.scale == "e8m0" and form.block != (1, 32):
         form, scales = form._replace(scale="float"), scale_values(coded)
-    if form.scale == "float" and form.block not in (PER_TENSOR, PER_ROW, FP8_BLOCK.block):
+    if form.scale == "float" and form.block not in _KERNEL_BLOCKS:
         with np.errstate(all="ignore"):
             each = repeat_scales(scales, form, (1, 1), (data.shape[0], data.shape[1]))
             return narrow(code_values(form.element)[coded.codes] * each, element)

@@ -2,49 +2,50 @@
 
 from __future__ import annotations
 
+import gc
+import io
+import os
 import signal
 import sys
-from typing import Annotated
+from collections.abc import Sequence
 
-import typer
+from ferrule.cli.arguments import parse
+from ferrule.cli.terminal import print_json, speaks, warn
+from ferrule.core.errors import Code, Error
 
-import ferrule
-from ferrule.cli import checkpoints, lookups
-
-app = typer.Typer(
-    help="One kernel, every framework, down to four bits.",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for command in (*checkpoints.COMMANDS, *lookups.COMMANDS):
-    app.command()(command)
+_FAILED = 1
+_INTERRUPTED = 130
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        print(f"ferrule {ferrule.__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool,
-        typer.Option(
-            "--version", help="Print the version.", callback=_print_version, is_eager=True
-        ),
-    ] = False,
-) -> None:
-    pass
+def run(arguments: Sequence[str] | None = None) -> int:
+    """Runs one command, and returns its exit status. A failure prints one message."""
+    options = parse(arguments)
+    try:
+        status: int = options.run(options)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # As in `ferrule dtypes | head`. Python would try again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _FAILED
+    except KeyboardInterrupt:
+        resumes = "; the same command goes on from the last finished shard"
+        code, message = Code.CANCELLED, f"interrupted{resumes * ('destination' in options)}"
+    except Error as error:
+        code, message = error.code, str(error)
+    except OSError as error:
+        code, message = Code.UNAVAILABLE, str(error)
+    except MemoryError:
+        code, message = Code.RESOURCE_EXHAUSTED, "out of memory"
+    warn(f"error: {message}")
+    if options.json and speaks():
+        print_json({"error": {"code": code.name, "message": message}})
+    return _INTERRUPTED if code is Code.CANCELLED else _FAILED
 
 
 def main() -> None:
+    gc.freeze()  # The collector would search all that is imported, again and again.
     # Schedulers and torchrun stop a job with SIGTERM. It should tidy up as for Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="backslashreplace")
-    app(prog_name="ferrule")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    sys.exit(run())

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import importlib.util
 import platform
-from collections.abc import Callable
-from pathlib import Path
-from typing import Annotated, Any
-
-import typer
+from argparse import Namespace
+from typing import Any
 
 import ferrule
-from ferrule.cli.terminal import Json, failing_cleanly, print_json, print_table, say
+from ferrule.cli.terminal import print_json, print_table, say
 from ferrule.core.dtypes import DTYPES, SYSTEMS, DType, column
+from ferrule.quant import cpu
 
 _FRAMEWORKS = ("numpy", "torch", "jax", "paddle")
 _COMPILERS = ("triton", "tilelang", "iree", "numba")
@@ -21,58 +19,48 @@ _DISTRIBUTIONS = {"paddle": ("paddlepaddle", "paddlepaddle-gpu"), "iree": ("iree
 _NAMED_ALIKE = ("numpy", "torch", "jax", "tvm")
 
 
-def inspect(
-    library: Annotated[Path, typer.Argument(metavar="LIB", help="A shared library of kernels.")],
-    as_json: Json = False,
-) -> None:
+def inspect(options: Namespace) -> int:
     """List the kernels in a library. This loads it, so it must be one that you trust."""
-    with failing_cleanly(as_json):
-        exports = ferrule.load(library).exports
-    if as_json:
-        print_json({"library": str(library), "kernels": [export._asdict() for export in exports]})
+    exports = ferrule.load(options.library).exports
+    if options.json:
+        print_json({"library": str(options.library), "kernels": [e._asdict() for e in exports]})
     else:
         print_table(["Backend", "Signature"], ([e.backend, e.signature] for e in exports))
+    return 0
 
 
-def dtypes(
-    name: Annotated[
-        str | None, typer.Argument(metavar="[NAME]", help="One dtype, such as bf16 or torch.half.")
-    ] = None,
-    as_json: Json = False,
-) -> None:
+def dtypes(options: Namespace) -> int:
     """Show each dtype's name or number in every system."""
-    with failing_cleanly(as_json):
-        rows = [_translations(d) for d in (DTYPES if name is None else [ferrule.dtype(name)])]
-    if as_json:
-        print_json(rows if name is None else rows[0])
-    elif name is None:
-        print_table(
-            [*rows[0]], ([_cell(*item, brief=True) for item in row.items()] for row in rows)
-        )
-    else:
+    is_one = options.name is not None
+    rows = [_translations(d) for d in ([ferrule.dtype(options.name)] if is_one else DTYPES)]
+    if options.json:
+        print_json(rows[0] if is_one else rows)
+    elif is_one:
         print_table(["System", "Spelling"], ([k, _cell(k, v)] for k, v in rows[0].items()))
+    else:
+        print_table([*rows[0]], ([_cell(*item, brief=True) for item in r.items()] for r in rows))
+    return 0
 
 
-def info(as_json: Json = False) -> None:
+def info(options: Namespace) -> int:
     """Show the instruction set, the threads, and the frameworks and GPU libraries found."""
-    from ferrule.quant import cpu
+    facts: dict[str, Any] = {
+        "ferrule": ferrule.__version__,
+        "python": platform.python_version(),
+        "machine": platform.machine(),
+        "isa": cpu.isa(),
+        "available_isas": [*cpu.available_isas()],
+        "threads": cpu.num_threads(),
+        "frameworks": {name: _installed(name) for name in _FRAMEWORKS},
+        "compilers": {name: _installed(name) for name in _COMPILERS},
+        "cuda": {name: _gpu_library(name) for name in ("driver", "runtime")},
+        "nccl": _gpu_library("nccl"),
+    }
+    (print_json if options.json else _print_facts)(facts)
+    return 0
 
-    with failing_cleanly(as_json):
-        facts: dict[str, Any] = {
-            "ferrule": ferrule.__version__,
-            "python": platform.python_version(),
-            "machine": platform.machine(),
-            "isa": cpu.isa(),
-            "available_isas": [*cpu.available_isas()],
-            "threads": cpu.num_threads(),
-            "frameworks": {name: _installed(name) for name in _FRAMEWORKS},
-            "compilers": {name: _installed(name) for name in _COMPILERS},
-            "cuda": {name: _gpu_library(name) for name in ("driver", "runtime")},
-            "nccl": _gpu_library("nccl"),
-        }
-    if as_json:
-        print_json(facts)
-        return
+
+def _print_facts(facts: dict[str, Any]) -> None:
     libraries = {f"CUDA {name}": found for name, found in facts["cuda"].items()}
     lines = {
         "Ferrule": f"{facts['ferrule']}, on Python {facts['python']} and {facts['machine']}",
@@ -136,6 +124,3 @@ def _gpu_library(name: str) -> dict[str, Any] | None:
     except ferrule.Error:
         return None
     return {"version": library.version, "path": str(library.path)}
-
-
-COMMANDS: tuple[Callable[..., None], ...] = (inspect, dtypes, info)

@@ -6,17 +6,10 @@ import contextlib
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from ferrule.checkpoint.reports import printable
 from ferrule.checkpoint.team import launched_rank
-from ferrule.core.errors import Code, Error
-
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on standard output.")]
-
-_INTERRUPTED = 130
 
 
 def speaks() -> bool:
@@ -45,25 +38,6 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], *, numbers
     for line in lines:
         cells = zip(aligns, line, widths, strict=True)
         print("  ".join(align(cell, width) for align, cell, width in cells).rstrip())
-
-
-@contextlib.contextmanager
-def failing_cleanly(as_json: bool) -> Iterator[None]:
-    """Turns a failure into one message and an exit status."""
-    try:
-        yield
-    except BrokenPipeError:
-        raise
-    except KeyboardInterrupt:
-        warn("interrupted; the same command goes on from the last finished shard")
-        raise typer.Exit(_INTERRUPTED) from None
-    except (Error, OSError, MemoryError) as error:
-        other = Code.RESOURCE_EXHAUSTED if isinstance(error, MemoryError) else Code.UNAVAILABLE
-        code, message = getattr(error, "code", other), str(error) or "out of memory"
-        warn(f"error: {message}")
-        if as_json and speaks():
-            print_json({"error": {"code": code.name, "message": message}})
-        raise typer.Exit(1) from None
 
 
 @contextlib.contextmanager

@@ -1,0 +1,148 @@
+"""The grammar of the command line. Typer's imports would take as long as a small model's job."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import ferrule
+from ferrule.checkpoint import dialects, jobs
+from ferrule.checkpoint.formats import RECIPES, RULES
+from ferrule.checkpoint.team import TIMEOUT
+from ferrule.cli import checkpoints, lookups
+
+_RECIPES = ", ".join(RECIPES)
+_DIALECTS = ", ".join(dialects.DIALECTS)
+_RULES = "; ".join(f"{form.name}: {', '.join(rules)}" for form, rules in RULES.items())
+
+
+def parse(arguments: Sequence[str] | None) -> Namespace:
+    """The options, and as `run` the command's function. Wrong usage exits with status 2."""
+    parser = ArgumentParser(
+        "ferrule", description="One kernel, every framework, down to four bits."
+    )
+    parser.add_argument("--version", action="version", version=f"ferrule {ferrule.__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for function, add_arguments in _COMMANDS.items():
+        summary = function.__doc__
+        command = commands.add_parser(
+            function.__name__, help=summary, description=summary, allow_abbrev=False
+        )
+        command.set_defaults(run=function, parser=command)
+        add_arguments(command)
+        _flag(command, "--json", "print one JSON document on standard output")
+    options = parser.parse_args(arguments)
+    if "run" not in options:
+        parser.exit(2, parser.format_help())
+    try:
+        _validate(options)
+    except ferrule.Error as error:
+        options.parser.error(str(error))
+    return options
+
+
+def _validate(options: Namespace) -> None:
+    """Refuses the values that are wrong whatever the files hold."""
+    dialect = dialects.named(getattr(options, "dialect", dialects.DEFAULT_DIALECT))
+    if "recipe" in options:
+        jobs.choose(options.recipe, getattr(options, "rule", None), dialect.name)
+    if getattr(options, "dtype", None) is not None:
+        jobs.dense_dtype(options.dtype)
+
+
+def _flag(command: ArgumentParser, name: str, text: str) -> None:
+    command.add_argument(name, action="store_true", help=text)
+
+
+def _reading(command: ArgumentParser) -> None:
+    command.add_argument(
+        "source", metavar="SRC", help="a .safetensors file, a model folder or a Hugging Face id"
+    )
+    command.add_argument(
+        "--timeout",
+        type=float,
+        default=TIMEOUT,
+        metavar="SECONDS",
+        help="under torchrun, when a silent rank counts as dead (default: %(default)g)",
+    )
+
+
+def _writing(command: ArgumentParser) -> None:
+    _reading(command)
+    command.add_argument("destination", metavar="DST", help="the folder to create")
+    _flag(command, "--dry-run", "show the plan and write nothing")
+    _flag(command, "--overwrite", "replace a checkpoint at DST")
+
+
+def _for_loaders(command: ArgumentParser) -> None:
+    _flag(command, "--dynamic-activations", "have the loader quantize activations too")
+    _flag(command, "--servers-only", "write what servers read even where transformers cannot")
+    _writing(command)
+
+
+def _quantize(command: ArgumentParser) -> None:
+    command.add_argument("--recipe", required=True, metavar="NAME", help=_RECIPES)
+    command.add_argument("--rule", help=f"how scales are chosen, by default the first. {_RULES}")
+    command.add_argument(
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="GLOB",
+        help="leave these tensors or modules unquantized; may be repeated",
+    )
+    command.add_argument(
+        "--dialect",
+        default=dialects.DEFAULT_DIALECT,
+        metavar="NAME",
+        help=f"{_DIALECTS} (default: %(default)s)",
+    )
+    _for_loaders(command)
+
+
+def _dequantize(command: ArgumentParser) -> None:
+    command.add_argument("--dtype", metavar="NAME", help="bfloat16 (default), float16 or float32")
+    _writing(command)
+
+
+def _convert(command: ArgumentParser) -> None:
+    command.add_argument("--dialect", required=True, metavar="NAME", help=_DIALECTS)
+    _for_loaders(command)
+
+
+def _check(command: ArgumentParser) -> None:
+    command.add_argument("--against", metavar="ORIGINAL", help="compare each tensor with its own")
+    command.add_argument(
+        "--report", type=Path, metavar="FILE.html", help="also write a page with a heat map"
+    )
+    _flag(command, "--all", "list every tensor compared, and not only the worst")
+    _reading(command)
+
+
+def _demo(command: ArgumentParser) -> None:
+    command.add_argument(
+        "folder", nargs="?", metavar="FOLDER", help="keep the model and the result in this folder"
+    )
+    command.add_argument(
+        "--recipe", default="mxfp8", metavar="NAME", help=f"{_RECIPES} (default: %(default)s)"
+    )
+
+
+def _inspect(command: ArgumentParser) -> None:
+    command.add_argument("library", type=Path, metavar="LIB", help="a shared library of kernels")
+
+
+def _dtypes(command: ArgumentParser) -> None:
+    command.add_argument("name", nargs="?", metavar="NAME", help="such as bf16 or torch.half")
+
+
+_COMMANDS: dict[Callable[[Namespace], int], Callable[[ArgumentParser], None]] = {
+    checkpoints.quantize: _quantize,
+    checkpoints.dequantize: _dequantize,
+    checkpoints.convert: _convert,
+    checkpoints.check: _check,
+    checkpoints.demo: _demo,
+    lookups.inspect: _inspect,
+    lookups.dtypes: _dtypes,
+    lookups.info: lambda command: None,
+}
