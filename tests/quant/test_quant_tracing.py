@@ -218,9 +218,10 @@ def test_fake_quantize_passes_the_gradient_straight_through(framework, compile):
 @pytest.mark.parametrize(
     "recipe", ["mxfp8", "mxfp6", "mxfp4", "fp8", Cast("e2m3"), Cast("e2m1")], ids=str
 )
-def test_a_gradient_through_quantize_is_an_error(framework, recipe):
+@pytest.mark.parametrize("layout", ["rowwise", "colwise"])
+def test_a_gradient_through_quantize_is_an_error(framework, recipe, layout):
     def loss(x):
-        return (ferrule.quantize(x, recipe).dequantize() + x).sum()
+        return (ferrule.quantize(x, recipe, layout).dequantize() + x).sum()
 
     with pytest.raises(Exception, match="fake_quantize"):
         gradient(loss, framework, False)

@@ -152,10 +152,11 @@ def _whole_tensor(
 
 
 def _check_gradient_is_not_lost(plan: QuantizePlan, x: Any) -> None:
-    """FP6 with no scale is integers alone in PyTorch, where autograd stops without a word."""
+    """With no scale, FP6 and reshaped FP4 are integers alone, where autograd stops silently."""
     import torch
 
-    if plan.forms[0].element.bits == 6 and x.requires_grad and torch.is_grad_enabled():
+    bits = plan.forms[0].element.bits
+    if (bits == 6 or (bits == 4 and plan.flattens)) and x.requires_grad and torch.is_grad_enabled():
         refuse(
             Error,
             f"quantize: x requires a gradient, which {plan.forms[0].label} cannot give; "
