@@ -81,6 +81,9 @@ class DeviceArray:
     def reshape(self, shape):
         return self.viewed(raw.reshape(self.host, shape))
 
+    def clone(self):
+        return put(self.host, self.index)
+
     def is_contiguous(self):
         return self.host.bits.flags.c_contiguous
 
@@ -116,7 +119,7 @@ def regions():
 _SELF = sys.modules[__name__]
 adapters._NAME_OF_CLASS[DeviceArray] = name
 setattr(adapters._LOADED, name, _SELF)
-_HOST = make_host(DeviceArray, holds=DTYPES, copy=lambda x: put(x.host, x.index), allocate=empty)
+_HOST = make_host(DeviceArray, holds=DTYPES, copy=DeviceArray.clone, allocate=empty)
 stop_gradient = raw.stop_gradient
 to_numpy = DeviceArray.numpy
 reshape = DeviceArray.reshape
