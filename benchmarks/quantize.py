@@ -163,7 +163,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS)
-    parser.add_argument("--scale-layout", choices=("compact", "padded", "swizzled"), default="compact")
+    parser.add_argument(
+        "--scale-layout", choices=("compact", "padded", "swizzled"), default="compact"
+    )
     parser.add_argument("--skip", nargs="+", choices=PARTS, default=[], help="tables to leave out")
     parser.add_argument("--size", type=int, default=8192, help="rows and columns")
     parser.add_argument("--rounds", type=int, default=9)

@@ -18,8 +18,9 @@ constexpr int64_t kSlack = 64;
 struct Source {
   const char* data;
   int64_t pitch, rows, count;
-  // From each byte to one that is needed soon, and is prefetched. Any distance is harmless.
-  int64_t ahead;
+  // While a byte of row r is read, the one `ahead + r * drift` further on is prefetched, since it
+  // is needed soon. Any distance is harmless.
+  int64_t ahead, drift;
 };
 
 struct Target {
@@ -27,11 +28,18 @@ struct Target {
   int64_t pitch;
 };
 
-// Element i of row r takes values[r * pitch + (i >> shift)]. `shift` is kPerElement, or at least 4.
+// What a set of factors allows for bfloat16: nothing, or 16-bit arithmetic without or with tables.
+enum class Shortcut { kNone, kPowers, kTables };
+
+// Element i of row r takes entry r * pitch + (i >> shift). `shift` is kPerElement, or at least 4.
 struct Factors {
   const float* values;
-  int64_t pitch;
+  // These three are what `Prepare` made of the values.
+  Shortcut shortcut;
+  const uint16_t* offsets;  // Unless `shift` is kPerElement, each is there twice.
+  const uint64_t* tables;
   int shift;
+  int64_t pitch;
 };
 constexpr int kPerElement = 0;
 constexpr int kPerRow = 63;
@@ -67,9 +75,14 @@ struct WidePrimitives {
   // `noise` is null for rounding to nearest.
   void (*encode)(const Source& x, const Coding&, const Noise* noise, Target codes);
   void (*decode)(const Source& codes, const Coding&, Target y);
+  // `values` has slack on both axes.
+  void (*transpose)(const Source& values, Target to);
   // Fills `y` with zeros up to a whole vector.
   void (*widen)(const void* x, int64_t count, float* y);
 };
+
+using Prepare = Shortcut (*)(const Element&, const float* factors, int64_t count, bool per_element,
+                             uint16_t* offsets, uint64_t* tables);
 
 // The tallest rectangle that `transpose` takes.
 constexpr int64_t kMaxTransposeRows = 512;
@@ -84,13 +97,14 @@ struct Primitives {
   // From scales as they are stored.
   void (*scale_factors)(const Scaling&, const char* scales, int64_t count, float* factors);
 
+  Prepare prepare_encoding, prepare_decoding;
+
   void (*copy)(const Source& bytes, Target to);
-  // The sources of these four have slack on both axes.
+  // The sources of these three have slack on both axes.
   // Each pair of neighbours in a row becomes one byte.
   void (*pack_columns)(const Source& codes, Target to);
-  // Each pair of rows becomes one, and back. `to` has slack, and may be the source when packing.
+  // Each pair of rows becomes one. `to` has slack, and may be the source.
   void (*pack_rows)(const Source& codes, Target to);
-  void (*unpack_rows)(const Source& packed, Target to);
   // With `stream`, aligned lines of `to` bypass the cache.
   void (*transpose)(const Source& bytes, Target to, bool stream);
 

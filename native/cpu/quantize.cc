@@ -4,6 +4,7 @@
 #include <cstring>
 #include <vector>
 
+#include "factors.h"
 #include "mix.h"
 #include "scale_grid.h"
 
@@ -13,8 +14,18 @@ namespace {
 constexpr int64_t kStripBytes = 16 << 10;
 // A longer row is not one thread's work, so its maximum is taken beforehand.
 constexpr int64_t kLongestRow = 1 << 17;
-// From this size, an output would only push the input out of the cache.
-constexpr int64_t kStreamedBytes = 4 << 20;
+
+// A large output would only push the input out of the cache.
+bool is_streamed(const Array& data) { return size_of(data) >= 4 << 20; }
+
+// The first tiles of all threads reach every page of a transposed output in the same order. If the
+// pages are new, each thread would then clear each of them.
+void touch_pages(const Array& data) {
+  constexpr int64_t kPage = 4096, kHugePage = 2 << 20;
+  for_each_tile({1, size_of(data)}, {1, kHugePage}, [&](Rectangle part, Rectangle) {
+    for (int64_t at = 0; at < part.columns; at += kPage) data.data[part.column + at] = 0;
+  });
+}
 
 struct Output {
   const Side* side;
@@ -28,7 +39,8 @@ struct Output {
 struct EncodingRoom {
   Buffer<float> maxima, column_maxima, multipliers;
   Buffer<uint32_t> scales;
-  Buffer<char> tile_scales[2], codes;
+  Buffer<char> tile_scales[2], codes, strip;
+  FactorRoom factors;
 };
 
 class Quantizer {
@@ -41,7 +53,11 @@ class Quantizer {
         x_(call.arrays[0]),
         per_byte_(codes_per_byte(scaling_.element)),
         scale_bytes_(has_byte_scales(scaling_.kind) ? 1 : sizeof(float)),
-        sides_(call.spec.side_count) {
+        sides_(call.spec.side_count),
+        prepare_(call.spec.wide == Wide::kBFloat16 && !call.spec.stochastic &&
+                         scaling_.kind != Kind::kNvfp4
+                     ? loops_.prepare_encoding
+                     : nullptr) {
     const Array* next = read_inputs(call.arrays + 1);
     for (int i = 0; i < sides_; ++i) {
       Output& output = outputs_[i];
@@ -61,6 +77,10 @@ class Quantizer {
     if (has_blocks(scaling_.kind)) {
       for (int i = 0; i < sides_; ++i) outputs_[i].grid.clear_padding();
       scale_whole_lines();
+    }
+    if (const Output& last = outputs_[sides_ - 1];
+        last.side->transposed && is_streamed(last.data)) {
+      touch_pages(last.data);
     }
     for_each_tile({x_.rows, x_.columns}, tile_,
                   [this](const Rectangle& tile, const Rectangle& next) { do_tile(tile, next); });
@@ -104,7 +124,10 @@ class Quantizer {
       tile_ = {strip_rows_ * (width > 2 * strip ? 1 : 16), width};
     } else {
       strip_rows_ = std::max<int64_t>(last.block.rows, 16);
-      tile_ = {kLargestBlock, even_width(x_.columns, 512)};
+      tile_ = {kMaxTransposeRows, even_width(x_.columns, 2 * kLargestBlock * per_byte_)};
+      const bool read_once = scaling_.kind != Kind::kDelayed && last.block.rows == kWhole &&
+                             (sides_ == 1 || shares_codes_);
+      copies_strips_ = !read_once && tile_.columns < x_.columns;
     }
   }
 
@@ -136,22 +159,26 @@ class Quantizer {
     const Output& last = outputs_[sides_ - 1];
     const bool transposed = last.side->transposed;
     const Target codes =
-        transposed ? take_rectangle(room.codes, tile.rows, tile.columns) : Target{};
+        transposed ? take_rectangle(room.codes, tile.rows / per_byte_ + strip_rows_, tile.columns)
+                   : Target{};
     // A side that shares the codes of the last one needs no work of its own.
     const int first_side = shares_codes_ ? 1 : 0;
     char* scales[2] = {};
     for (int i = first_side; i < sides_; ++i) {
-      const int64_t blocks = cells_of(tile, outputs_[i].side->block).size();
-      if (!outputs_[i].given) scales[i] = room.tile_scales[i].take(blocks * scale_bytes_);
+      if (outputs_[i].given) continue;
+      // Shared scales go to both grids, and the colwise one is then the transposed one.
+      scales[i] =
+          outputs_[i].grid.take_room(room.tile_scales[i], cells_of(tile, outputs_[i].side->block));
     }
 
     for (int64_t first = 0; first < tile.rows; first += strip_rows_) {
       const Rectangle strip = tile.strip(first, strip_rows_);
-      Source x = source_of(place(x_, strip.row, strip.column), strip.rows, strip.columns);
-      x.ahead = first + strip_rows_ < tile.rows ? strip_rows_ * x.pitch
-                                                : (next.row - strip.row) * x.pitch +
-                                                      (next.column - tile.column) * x_.item_bytes;
-      if (scaling_.kind == Kind::kDelayed) raise_amax(x);
+      const Source x = read_strip(strip, room),
+                   later = prefetching(x, first + strip_rows_ < tile.rows
+                                              ? tile.strip(first + strip_rows_, strip_rows_)
+                                              : next);
+      const Target strip_codes = below(codes, first / per_byte_);
+      if (scaling_.kind == Kind::kDelayed) raise_to(amax_, amax_of(x, room));
       for (int i = first_side; i < sides_; ++i) {
         const Output& output = outputs_[i];
         const Extent block = output.side->block;
@@ -160,16 +187,15 @@ class Quantizer {
         const float* const multipliers =
             output.given ? output.given + blocks.row + blocks.column
                          : scale_strip(x, block, blocks, room, scales[i] + done * scale_bytes_);
-        encode(x, strip, output, multipliers,
-               output.side->transposed ? below(codes, first) : place_of(output, strip));
+        const Factors factors =
+            room.factors.prepare(prepare_, scaling_.element, block, multipliers, blocks.size());
+        encode(i == first_side ? later : x, strip, output, factors,
+               output.side->transposed ? strip_codes : place_of(output, strip));
       }
+      if (transposed) settle(strip_codes, strip);
     }
 
-    if (shares_codes_) {
-      const auto put = per_byte_ == 2 ? loops_.pack_columns : loops_.copy;
-      put(source_of(codes, tile.rows, tile.columns), place_of(outputs_[0], tile));
-      scales[0] = scales[1];
-    }
+    if (shares_codes_) scales[0] = scales[1];
     if (transposed) write_transposed(codes, tile, last.data);
     for (int i = 0; i < sides_; ++i) {
       if (!scales[i]) continue;
@@ -177,14 +203,32 @@ class Quantizer {
     }
   }
 
+  // Rows a power of two apart would evict each other, so a strip that is read again is copied.
+  Source read_strip(const Rectangle& strip, EncodingRoom& room) const {
+    const Target start = place(x_, strip.row, strip.column);
+    if (!copies_strips_) return source_of(start, strip.rows, strip.columns);
+    const int64_t bytes = strip.columns * x_.item_bytes;
+    const Target copy{room.strip.take(strip.rows * bytes), bytes};
+    loops_.copy(source_of(start, strip.rows, bytes), copy);
+    return source_of(copy, strip.rows, strip.columns);
+  }
+
+  Source prefetching(Source x, const Rectangle& later) const {
+    const int64_t offset = (later.row * x_.columns + later.column) * x_.item_bytes;
+    x.ahead = reinterpret_cast<intptr_t>(x_.data) + offset - reinterpret_cast<intptr_t>(x.data);
+    x.drift = x_.columns * x_.item_bytes - x.pitch;
+    return x;
+  }
+
   Target place_of(const Output& output, const Rectangle& area) const {
     return place(output.data, area.row, area.column / per_byte_);
   }
 
-  void raise_amax(const Source& x) {
-    for (int64_t row = 0; row < x.rows; ++row) {
-      raise_to(amax_, wide_.amax(x.data + row * x.pitch, x.count));
-    }
+  float amax_of(const Source& x, EncodingRoom& room) const {
+    if (x.rows == 1) return wide_.amax(x.data, x.count);
+    float* const columns = room.column_maxima.take(x.count);
+    tall_maxima(x, 1, columns, room);
+    return call_.wide(Wide::kFloat32).amax(columns, x.count);
   }
 
   // Stores the scales of a strip's blocks, and returns their multipliers.
@@ -220,7 +264,7 @@ class Quantizer {
   template <typename Body>
   void for_each_line(const Source& x, int64_t width, const Body& body) const {
     const int64_t across = cells_along(x.count, width);
-    if (x.count == x_.columns && across * width == x.count) {
+    if (x.count * x_.item_bytes == x.pitch && across * width == x.count) {
       return body(x.data, x.rows * x.count, 0);
     }
     for (int64_t row = 0; row < x.rows; ++row) body(x.data + row * x.pitch, x.count, row * across);
@@ -245,25 +289,31 @@ class Quantizer {
     });
   }
 
-  void encode(const Source& x, const Rectangle& strip, const Output& output,
-              const float* multipliers, Target codes) const {
+  void encode(const Source& x, const Rectangle& strip, const Output& output, const Factors& all,
+              Target codes) const {
     const bool in_place = !output.side->transposed;
     const auto run = [&](int64_t first, int64_t rows, int64_t count, Factors factors) {
       const int64_t index = (strip.row + first) * x_.columns + strip.column;
       const Noise noise{noise_.counter + static_cast<uint32_t>(index),
                         static_cast<uint32_t>(x_.columns), noise_.key};
-      wide_.encode({x.data + first * x.pitch, x.pitch, rows, count, x.ahead},
+      wide_.encode(part_of(x, first, rows, count),
                    {scaling_.element, factors, in_place && per_byte_ == 2},
                    call_.spec.stochastic ? &noise : nullptr, below(codes, first));
     };
-    for_each_run(strip, output.side->block, multipliers, in_place && x.count == x_.columns, run);
+    for_each_run(strip, output.side->block, all, in_place && x.count == x_.columns, run);
+  }
+
+  // Gives a strip's codes to the side that shares them, and readies them for transposing.
+  void settle(Target codes, const Rectangle& strip) const {
+    const Source source = source_of(codes, strip.rows, strip.columns);
+    const auto put = per_byte_ == 2 ? loops_.pack_columns : loops_.copy;
+    if (shares_codes_) put(source, place_of(outputs_[0], strip));
+    if (per_byte_ == 2) loops_.pack_rows(source, codes);
   }
 
   void write_transposed(Target codes, const Rectangle& tile, const Array& data) const {
-    if (per_byte_ == 2) loops_.pack_rows(source_of(codes, tile.rows, tile.columns), codes);
     loops_.transpose(source_of(codes, tile.rows / per_byte_, tile.columns),
-                     place(data, tile.column, tile.row / per_byte_),
-                     size_of(data) >= kStreamedBytes);
+                     place(data, tile.column, tile.row / per_byte_), is_streamed(data));
   }
 
   const Call& call_;
@@ -273,12 +323,13 @@ class Quantizer {
   Array x_;
   const int64_t per_byte_, scale_bytes_;
   const int sides_;
+  const Prepare prepare_;
   Output outputs_[2];
   float multiplier_ = 1, amax_ = 0;
   Noise noise_{};
   Extent tile_;
   int64_t strip_rows_;
-  bool shares_codes_, whole_rows_ = false;
+  bool shares_codes_, whole_rows_ = false, copies_strips_ = false;
 };
 
 }  // namespace

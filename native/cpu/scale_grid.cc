@@ -42,9 +42,8 @@ void move_swizzled(char* row, uint64_t column, uint64_t end, char* line) {
   for (; column < end; ++column) move_bytes<Write>(at(), line++, 1);
 }
 
-Rectangle flipped(const Rectangle& area) {
-  return {area.column, area.row, area.columns, area.rows};
-}
+// Transposing it moves nothing.
+bool is_line(const Rectangle& area) { return area.rows == 1 || area.columns == 1; }
 
 }  // namespace
 
@@ -99,22 +98,29 @@ void ScaleGrid::clear_padding() const {
   }
 }
 
+char* ScaleGrid::take_room(Buffer<char>& buffer, const Rectangle& cells) const {
+  // Transposing reads whole vectors of rows.
+  const int64_t rows = transposed_ && !is_line(cells) ? align(cells.rows, kSlack) : cells.rows;
+  return buffer.take((rows * cells.columns + kSlack) * item_bytes_);
+}
+
 void ScaleGrid::transpose(Target from, Extent extent, Target to) const {
-  for (int64_t row = 0; row < extent.rows; ++row, from.data += from.pitch, to.data += item_bytes_) {
-    if (item_bytes_ == 1) {
-      for (int64_t i = 0; i < extent.columns; ++i) to.data[i * to.pitch] = from.data[i];
-    } else {
-      for (int64_t i = 0; i < extent.columns; ++i) {
-        std::memcpy(to.data + i * to.pitch, from.data + i * sizeof(float), sizeof(float));
-      }
-    }
+  if (item_bytes_ == sizeof(float)) {
+    const WidePrimitives& floats = loops_->wide[static_cast<int>(Wide::kFloat32)];
+    return floats.transpose(source_of(from, extent.rows, extent.columns), to);
+  }
+  for (int64_t row = 0; row < extent.rows; row += kMaxTransposeRows) {
+    const int64_t rows = std::min(kMaxTransposeRows, extent.rows - row);
+    loops_->transpose(source_of(below(from, row), rows, extent.columns), {to.data + row, to.pitch},
+                      false);
   }
 }
 
 void ScaleGrid::read(const Rectangle& cells, char* to) const {
   const Target dense{to, cells.columns * item_bytes_};
   if (!transposed_) return move_lines<false>(cells, dense, 1);
-  const Target lines{transposed_lines.take(cells.size() * item_bytes_), cells.rows * item_bytes_};
+  if (is_line(cells)) return move_lines<false>(flipped(cells), {to, cells.rows * item_bytes_}, 1);
+  const Target lines{take_room(transposed_lines, flipped(cells)), cells.rows * item_bytes_};
   move_lines<false>(flipped(cells), lines, 1);
   transpose(lines, {cells.columns, cells.rows}, dense);
 }
@@ -122,6 +128,9 @@ void ScaleGrid::read(const Rectangle& cells, char* to) const {
 void ScaleGrid::write(const Rectangle& area, const char* from, int64_t repeats) const {
   const Target dense{const_cast<char*>(from), area.columns * item_bytes_};
   if (!transposed_) return move_lines<true>(area, dense, repeats);
+  if (is_line(area)) {
+    return move_lines<true>(flipped(area), {dense.data, area.rows * item_bytes_}, repeats);
+  }
   const Target lines{transposed_lines.take(area.size() * item_bytes_), area.rows * item_bytes_};
   transpose(dense, {area.rows, area.columns}, lines);
   move_lines<true>(flipped(area), lines, repeats);
@@ -137,7 +146,7 @@ void relayout(const Call& call) {
   target.clear_padding();
   for_each_tile(source.cells(), {kTileRows, kTileRows}, [&](Rectangle cells, Rectangle) {
     thread_local Buffer<char> buffer;
-    char* const scales = buffer.take(cells.size() * call.arrays[1].item_bytes);
+    char* const scales = target.take_room(buffer, cells);
     source.read(cells, scales);
     target.write(cells, scales);
   });

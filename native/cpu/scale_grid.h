@@ -6,7 +6,8 @@
 
 namespace ferrule::cpu {
 
-// Callers see scales in the input's orientation, as dense rectangles with slack.
+// Callers see scales in the input's orientation, as dense rectangles in room from `take_room`.
+// A single row or column may lie anywhere.
 class ScaleGrid {
  public:
   ScaleGrid() = default;
@@ -15,6 +16,7 @@ class ScaleGrid {
   // The number of cells along each axis of the input.
   Extent cells() const { return transposed_ ? Extent{used_.columns, used_.rows} : used_; }
 
+  char* take_room(Buffer<char>& buffer, const Rectangle& cells) const;
   void clear_padding() const;
   void read(const Rectangle& cells, char* to) const;
   void write(const Rectangle& cells, const char* from) const { write(cells, from, 1); }

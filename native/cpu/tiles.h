@@ -23,6 +23,10 @@ struct Rectangle {
   }
 };
 
+inline Rectangle flipped(const Rectangle& area) {
+  return {area.column, area.row, area.columns, area.rows};
+}
+
 inline int64_t cells_along(int64_t count, int64_t cell) {
   return cell == kWhole ? 1 : (count + cell - 1) >> __builtin_ctzll(cell);
 }
@@ -58,27 +62,6 @@ void for_each_tile(Extent matrix, Extent tile, const Body& body) {
                });
 }
 
-// Calls `body(first, rows, count, factors)` for runs of the area's rows that one `Factors` can
-// serve. `values` has an entry for each cell that the area touches. With `contiguous`, rows that
-// follow each other in memory are joined into one.
-template <typename Body>
-void for_each_run(const Rectangle& area, Extent cell, const float* values, bool contiguous,
-                  const Body& body) {
-  const int64_t across = cells_along(area.columns, cell.columns);
-  const bool whole = cell.columns == kWhole;
-  const int shift = whole ? kPerRow : __builtin_ctzll(cell.columns);
-  if (cell.rows != 1) {
-    const int64_t height = cell.rows == kWhole ? area.rows : cell.rows;
-    for (int64_t first = 0; first < area.rows; first += height, values += across) {
-      body(first, std::min(height, area.rows - first), area.columns, Factors{values, 0, shift});
-    }
-  } else if (contiguous && across * cell.columns == area.columns) {
-    body(0, 1, area.size(), Factors{values, 0, shift});
-  } else {
-    body(0, area.rows, area.columns, Factors{values, across, shift});
-  }
-}
-
 // Room that grows to the largest request, with kSlack more entries, and starts at a cache line.
 template <typename T>
 class Buffer {
@@ -111,7 +94,13 @@ inline Target below(Target target, int64_t rows) {
 }
 
 inline Source source_of(Target written, int64_t rows, int64_t count) {
-  return {written.data, written.pitch, rows, count, 0};
+  return {written.data, written.pitch, rows, count, 0, 0};
+}
+
+// `rows` rows from `first` on, each of `count` elements.
+inline Source part_of(const Source& all, int64_t first, int64_t rows, int64_t count) {
+  return {all.data + first * all.pitch,  all.pitch, rows, count,
+          all.ahead + first * all.drift, all.drift};
 }
 
 // Where row `row` and stored item `item` of an array lie.

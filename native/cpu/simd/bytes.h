@@ -20,11 +20,7 @@ FERRULE_INLINE void copy_row(const char* from, int64_t bytes, char* to) {
 inline void copy(const Source& bytes, Target to) {
   const Source from = bytes;
   for (int64_t row = 0; row < from.rows; ++row) {
-    const char* const line = from.data + row * from.pitch;
-    for (int64_t at = 0; from.ahead && at < from.count; at += kLine) {
-      prefetch<kLine>(line + at, from.ahead);
-    }
-    copy_row(line, from.count, to.data + row * to.pitch);
+    copy_row(from.data + row * from.pitch, from.count, to.data + row * to.pitch);
   }
 }
 
@@ -53,17 +49,6 @@ inline void pack_rows(const Source& codes, Target to) {
   }
 }
 
-inline void unpack_rows(const Source& packed, Target to) {
-  const Source from = packed;
-  for (int64_t row = 0; row < from.rows; ++row, to.data += 2 * to.pitch) {
-    for (int64_t i = 0; i < from.count; i += kBytes) {
-      const U16 pairs = load<U16>(from.data + row * from.pitch + i);
-      store(to.data + i, pairs & 0x0F0F);
-      store(to.data + to.pitch + i, pairs >> 4 & 0x0F0F);
-    }
-  }
-}
-
 // Transposes kBytes rows of 16 bytes. Its 16 vectors would fill AVX2's registers, so the first of
 // the four rounds of zips is done while loading, and the two halves go on separately.
 template <int Half>
@@ -81,7 +66,7 @@ FERRULE_INLINE void transpose_half(const char* from, int64_t pitch, char* to) {
 }
 
 inline void transpose(const Source& bytes, Target to, bool streamed) {
-  const auto [from, pitch, rows, columns, ahead] = bytes;
+  const auto [from, pitch, rows, columns, ahead, drift] = bytes;
   // Whole lines gather here, since rows of `to` may all fall in one set of the cache.
   alignas(kLine) char lines[16][kMaxTransposeRows];
   streamed &= (reinterpret_cast<uintptr_t>(to.data) | to.pitch | rows) % kLine == 0;
@@ -101,6 +86,38 @@ inline void transpose(const Source& bytes, Target to, bool streamed) {
     }
   }
   if (streamed) fence();
+}
+
+// Writes a few rows of `to` at a time, a whole line of each.
+template <typename T>
+void transpose_values(const Source& values, Target to) {
+  constexpr int kSide = 16 / sizeof(T), kRows = kBytes / sizeof(T);
+  const auto [from, pitch, rows, columns, ahead, drift] = values;
+  for (int64_t column = 0; column < columns; column += kSide) {
+    for (int64_t row = 0; row < rows; row += kRows) {
+      U8 square[kSide];
+      FERRULE_UNROLL
+      for (int i = 0; i < kSide; ++i) {
+        square[i] = load_lanes(from + (row + i) * pitch + column * sizeof(T), kSide * pitch);
+      }
+      transpose_lanes<T>(square);
+      char* const first = to.data + column * to.pitch + row * sizeof(T);
+      if (__builtin_expect(row + kRows <= rows && column + kSide <= columns, 1)) {
+        FERRULE_UNROLL
+        for (int i = 0; i < kSide; ++i) {
+          prefetch<kLine>(first + i * to.pitch, kSide * to.pitch);
+          store(first + i * to.pitch, square[i]);
+        }
+        continue;
+      }
+      U8 ragged[kSide];
+      FERRULE_UNROLL
+      for (int i = 0; i < kSide; ++i) ragged[i] = square[i];
+      for (int i = 0; i < min<int64_t>(kSide, columns - column); ++i) {
+        std::memcpy(first + i * to.pitch, &ragged[i], min<int64_t>(kRows, rows - row) * sizeof(T));
+      }
+    }
+  }
 }
 
 }  // namespace

@@ -1,9 +1,8 @@
-// Turns codes into scaled values.
+// Turns codes into scaled values. Decoders work in stages, as encoders do.
 #ifndef FERRULE_CPU_SIMD_DECODE_H_
 #define FERRULE_CPU_SIMD_DECODE_H_
 
-#include "rounding.h"
-#include "steps.h"
+#include "shortcuts.h"
 
 namespace ferrule::cpu {
 namespace {
@@ -14,8 +13,12 @@ namespace {
 template <Wide T, bool PerElement>
 class GeneralDecoder {
  public:
+  struct Started {
+    I16 low, high;
+  };
+
   FERRULE_INLINE explicit GeneralDecoder(const Coding& coding)
-      : shift_(coding.factors.shift),
+      : factors_(coding.factors),
         left_(0x80 / sign_bit(coding.element)),
         right_(5 - coding.element.exponent_bits),
         field_((sign_bit(coding.element) - 1) << (10 - coding.element.mantissa_bits)),
@@ -23,59 +26,84 @@ class GeneralDecoder {
         nan_(left_ == 1 && right_ ? field_ : -1),
         rebias_(power_of_two(15 - coding.element.bias)) {}
 
-  FERRULE_INLINE void put(U8 codes, const float* factors, int64_t i, char* y) {
+  FERRULE_INLINE Started start(U8 codes, int64_t, int64_t) const {
     const U8 woven = weave(codes);
-    half((I16)zip_low<int8_t>(U8{}, woven), factors, i, y);
-    half((I16)zip_high<int8_t>(U8{}, woven), factors, i + kChunk, y + kChunk * Bits<T>::kSize);
+    return {halves((I16)zip_low<int8_t>(U8{}, woven)), halves((I16)zip_high<int8_t>(U8{}, woven))};
+  }
+  FERRULE_INLINE void finish(const Started& started, int64_t row, int64_t i, char* y) const {
+    const float* const factors = factors_.values + row * factors_.pitch;
+    put(started.low, factors, i, y);
+    put(started.high, factors, i + kChunk, y + kChunk * Bits<T>::kSize);
   }
   FERRULE_INLINE bool succeeded() const { return true; }
 
  private:
   // `raised` has a code in the upper byte of each element.
-  FERRULE_INLINE void half(I16 raised, const float* factors, int64_t i, char* y) const {
+  FERRULE_INLINE I16 halves(I16 raised) const {
     const I16 shifted = (raised * left_) >> right_, magnitude = shifted & field_;
-    const I16 unsigned_half = magnitude | ((magnitude == nan_) & 0x7E00);
-    const Pair scaled = from_halves(unsigned_half | (shifted & splat<I16>(INT16_MIN)));
-    store_rounded<T>(y, {scaled.low * rebias_ * factor(factors, i),
-                         scaled.high * rebias_ * factor(factors, i + kFloats)});
+    return magnitude | ((magnitude == nan_) & 0x7E00) | (shifted & splat<I16>(INT16_MIN));
   }
 
-  FERRULE_INLINE F32 factor(const float* factors, int64_t i) const {
-    return PerElement ? load<F32>(factors + i) : splat<F32>(factors[i >> shift_]);
+  FERRULE_INLINE void put(I16 halves, const float* factors, int64_t i, char* y) const {
+    const auto factor = [&](int64_t at) FERRULE_INLINED {
+      return PerElement ? load<F32>(factors + at) : splat<F32>(factors[at >> factors_.shift]);
+    };
+    const Pair scaled = from_halves(halves);
+    const F32 low = factor(i), high = PerElement || kChunk > 16 ? factor(i + kFloats) : low;
+    store_rounded<T>(y, {scaled.low * rebias_ * low, scaled.high * rebias_ * high});
   }
 
-  int shift_;
+  Factors factors_;
   int16_t left_;
   int right_;
   int16_t field_, nan_;
   float rebias_;
 };
 
-// False if the values are not to be trusted.
 template <Wide T, typename Decoder>
 __attribute__((noinline)) bool decode_steps(const Steps& steps, const Coding& coding) {
   Decoder decoder(coding);
   const Source from = steps.from;
-  const int64_t end = steps.first + from.count;
+  const int64_t first = steps.first;
   const bool packed = coding.packed;
   for (int64_t r = 0; r < from.rows; ++r) {
-    const float* const factors = coding.factors.values + (steps.row + r) * coding.factors.pitch;
+    const int64_t row = steps.row + r;
     const char* at = from.data + r * from.pitch;
-    char* y = steps.to.data + r * steps.to.pitch;
-    for (int64_t i = steps.first; i < end; i += kBytes, y += kBytes * Bits<T>::kSize) {
-      prefetch<kBytes>(at, from.ahead);
+    char* const y = steps.to.data + r * steps.to.pitch;
+    const auto start = [&](int64_t i) FERRULE_INLINED {
+      prefetch<kBytes>(at, from.ahead + r * from.drift);
       const U8 codes = packed ? unpack_nibbles(at) : load<U8>(at);
       at += packed ? kBytes / 2 : kBytes;
-      decoder.put(codes, factors, i, y);
-    }
+      return decoder.start(codes, row, i);
+    };
+    const auto finish = [&](const auto& started, int64_t i) FERRULE_INLINED {
+      decoder.finish(started, row, i, y + (i - first) * Bits<T>::kSize);
+    };
+    overlap_steps<kBytes>(first, first + from.count, start, finish);
   }
   return decoder.succeeded();
 }
 
 template <Wide T, bool PerElement>
+bool decode_quickly([[maybe_unused]] const Steps& steps, [[maybe_unused]] const Coding& coding) {
+#if defined(FERRULE_SHORTCUTS)
+  if constexpr (T == Wide::kBFloat16) {
+    if (coding.factors.shortcut == Shortcut::kPowers) {
+      return decode_steps<T, TableDecoder<PerElement, false>>(steps, coding);
+    }
+    if (coding.factors.shortcut == Shortcut::kTables) {
+      return decode_steps<T, TableDecoder<false, true>>(steps, coding);
+    }
+  }
+#endif
+  return false;
+}
+
+template <Wide T, bool PerElement>
 void decode_by(const Source& codes, const Coding& coding, Target y) {
   for_whole_steps(codes, coding.packed ? 4 : 8, y, 8 * Bits<T>::kSize, [&](const Steps& steps) {
-    return decode_steps<T, GeneralDecoder<T, PerElement>>(steps, coding);
+    if (decode_quickly<T, PerElement>(steps, coding)) return;
+    decode_steps<T, GeneralDecoder<T, PerElement>>(steps, coding);
   });
 }
 

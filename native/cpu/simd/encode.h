@@ -1,67 +1,50 @@
 // Multiplies rows and casts them to codes.
+//
+// An encoder takes a step of kBytes elements in two stages, `start` and `finish`. Afterwards it
+// says whether it `succeeded`; if not, a slower one does the same rows again.
 #ifndef FERRULE_CPU_SIMD_ENCODE_H_
 #define FERRULE_CPU_SIMD_ENCODE_H_
 
 #include "../mix.h"
-#include "rounding.h"
-#include "steps.h"
+#include "shortcuts.h"
 
 namespace ferrule::cpu {
 namespace {
-
-// The sign and the range of codes, for a vector of them as two packs leave it.
-class CodeBytes {
- public:
-  FERRULE_INLINE explicit CodeBytes(const Element& element)
-      : sign_(splat<I8>(sign_bit(element))), largest_(splat<U8>(largest_code(element))) {}
-
-  // `magnitudes` may be too large. `signs` is negative where the value is.
-  FERRULE_INLINE I8 join(I8 magnitudes, I8 signs) const {
-    return (I8)min((U8)magnitudes, largest_) | ((signs < 0) & sign_);
-  }
-  FERRULE_INLINE I8 nan() const { return sign_ - 1; }
-
- private:
-  I8 sign_;
-  U8 largest_;
-};
-
-// Where in its chunk each element of an interleaved `low` lies; those of `high` are 4 further.
-template <int... I>
-FERRULE_INLINE U32 low_positions(std::integer_sequence<int, I...>) {
-  return U32{(I / 4 * 8 + I % 4)...};
-}
 
 // Serves every value and every multiplier.
 template <Wide T, bool PerElement, bool Stochastic>
 class GeneralEncoder {
  public:
+  struct Half {
+    I16 codes, signs, nans;
+  };
+  struct Started {
+    I8 magnitudes, signs, nans;
+  };
+
   FERRULE_INLINE GeneralEncoder(const Coding& coding, const Noise* noise)
       : rounder_(coding.element),
         bytes_(coding.element),
-        shift_(coding.factors.shift),
+        factors_(coding.factors),
         noise_(Stochastic ? *noise : Noise{}) {}
 
-  FERRULE_INLINE I8 codes(const char* x, const float* multipliers, int64_t row, int64_t i) {
-    const Half first = half(x, multipliers, row, i);
-    const Half second = half(x + kChunk * Bits<T>::kSize, multipliers, row, i + kChunk);
-    const I8 codes = bytes_.join(pack(first.codes, second.codes), pack(first.signs, second.signs));
-    return pack(first.nans, second.nans) < 0 ? bytes_.nan() : codes;
+  FERRULE_INLINE Started start(const char* x, int64_t row, int64_t i) const {
+    const Half first = half(x, row, i), second = half(x + kChunk * Bits<T>::kSize, row, i + kChunk);
+    return {pack(first.codes, second.codes), pack(first.signs, second.signs),
+            pack(first.nans, second.nans)};
+  }
+  FERRULE_INLINE I8 finish(const Started& started, const char*) const {
+    return started.nans < 0 ? bytes_.nan() : bytes_.join(started.magnitudes, started.signs);
   }
   FERRULE_INLINE bool succeeded() const { return true; }
 
  private:
-  struct Half {
-    I16 codes, signs, nans;
-  };
-
-  FERRULE_INLINE Half half(const char* x, const float* multipliers, int64_t row, int64_t i) const {
+  FERRULE_INLINE Half half(const char* x, int64_t row, int64_t i) const {
     using B = Bits<Wide::kFloat32>;
-    const Pair values = load_interleaved<T>(x);
-    const Pair factors = factors_at<PerElement>(multipliers, shift_, i);
+    const Pair values = load_interleaved<T>(x), factors = factors_at<PerElement>(factors_, row, i);
     const auto low = (I32)(values.low * factors.low), high = (I32)(values.high * factors.high);
-    const U32 counters = low_positions(std::make_integer_sequence<int, kFloats>{}) +
-                         static_cast<uint32_t>(noise_.counter + row * noise_.per_row + i);
+    const U32 counters =
+        positions<2>() + static_cast<uint32_t>(noise_.counter + row * noise_.per_row + i);
     return {rounder_.codes(sum(low, counters), sum(high, counters + 4)), pack(low, high),
             pack(B::key(low), B::key(high))};
   }
@@ -74,7 +57,7 @@ class GeneralEncoder {
 
   Rounder rounder_;
   CodeBytes bytes_;
-  int shift_;
+  Factors factors_;
   Noise noise_;
 };
 
@@ -83,49 +66,58 @@ class GeneralEncoder {
 template <Wide T, bool PerElement>
 class HalfEncoder {
  public:
-  FERRULE_INLINE HalfEncoder(const Coding& coding, const Noise*)
-      : rounder_(coding.element), bytes_(coding.element), shift_(coding.factors.shift) {}
+  struct Started {
+    I32 sums[4];
+  };
 
-  FERRULE_INLINE I8 codes(const char* x, const float* multipliers, int64_t, int64_t i) {
-    const I16 first = load<I16>(x), second = load<I16>(x + kBytes);
-    const I16 low = half(first, multipliers, i), high = half(second, multipliers, i + kChunk);
-    return bytes_.join(pack(low, high), pack(first, second));
+  FERRULE_INLINE HalfEncoder(const Coding& coding, const Noise*)
+      : rounder_(coding.element), bytes_(coding.element), factors_(coding.factors) {}
+
+  FERRULE_INLINE Started start(const char* x, int64_t row, int64_t i) {
+    Started started;
+    FERRULE_UNROLL
+    for (int k = 0; k < 2; ++k) {
+      const I16 magnitudes = load<I16>(x + k * kBytes) & INT16_MAX;
+      largest_ = max(largest_, magnitudes);
+      const Pair values = widen_interleaved<T>(magnitudes);
+      const Pair factors = factors_at<PerElement>(factors_, row, i + k * kChunk);
+      started.sums[2 * k] = rounder_.sum(values.low * factors.low);
+      started.sums[2 * k + 1] = rounder_.sum(values.high * factors.high);
+    }
+    return started;
+  }
+  FERRULE_INLINE I8 finish(const Started& started, const char* x) const {
+    const auto& sums = started.sums;
+    return bytes_.join(pack(rounder_.codes(sums[0], sums[1]), rounder_.codes(sums[2], sums[3])),
+                       signs_of(x));
   }
   FERRULE_INLINE bool succeeded() const { return !any(Bits<T>::key(largest_) < 0); }
 
  private:
-  FERRULE_INLINE I16 half(I16 raw, const float* multipliers, int64_t i) {
-    const I16 magnitudes = raw & INT16_MAX;
-    largest_ = max(largest_, magnitudes);
-    const Pair values = widen_interleaved<T>(magnitudes);
-    const Pair factors = factors_at<PerElement>(multipliers, shift_, i);
-    return rounder_.codes(rounder_.sum(values.low * factors.low),
-                          rounder_.sum(values.high * factors.high));
-  }
-
   Rounder rounder_;
   CodeBytes bytes_;
-  int shift_;
+  Factors factors_;
   I16 largest_{};
 };
 
-// False if the codes are not to be trusted.
 template <Wide T, typename Encoder>
 __attribute__((noinline)) bool encode_steps(const Steps& steps, const Coding& coding,
                                             const Noise* noise) {
-  constexpr int kStep = kBytes * Bits<T>::kSize;
+  constexpr int kSize = Bits<T>::kSize;
   Encoder encoder(coding, noise);
   const Source from = steps.from;
-  const int64_t end = steps.first + from.count;
+  const int64_t first = steps.first;
   const bool packed = coding.packed;
   for (int64_t r = 0; r < from.rows; ++r) {
     const int64_t row = steps.row + r;
-    const float* const multipliers = coding.factors.values + row * coding.factors.pitch;
-    const char* x = from.data + r * from.pitch;
+    const char* const x = from.data + r * from.pitch;
     char* to = steps.to.data + r * steps.to.pitch;
-    for (int64_t i = steps.first; i < end; i += kBytes, x += kStep) {
-      prefetch<kStep>(x, from.ahead);
-      const auto codes = (U8)unweave(encoder.codes(x, multipliers, row, i));
+    const auto start = [&](int64_t i) FERRULE_INLINED {
+      prefetch<kBytes * kSize>(x + (i - first) * kSize, from.ahead + r * from.drift);
+      return encoder.start(x + (i - first) * kSize, row, i);
+    };
+    const auto finish = [&](const auto& started, int64_t i) FERRULE_INLINED {
+      const auto codes = (U8)unweave(encoder.finish(started, x + (i - first) * kSize));
       if (packed) {
         store(to, pack_nibbles(codes));
         to += kBytes / 2;
@@ -133,23 +125,38 @@ __attribute__((noinline)) bool encode_steps(const Steps& steps, const Coding& co
         store(to, codes);
         to += kBytes;
       }
-    }
+    };
+    overlap_steps<kBytes>(first, first + from.count, start, finish);
   }
   return encoder.succeeded();
 }
 
 template <Wide T, bool PerElement>
-void encode_by(const Source& x, const Coding& coding, const Noise* noise, Target codes) {
-  // Only a tensor's multiplier comes from outside, and may be any float.
-  const float first = coding.factors.values[0];
-  const bool ordinary = first > 0 && first <= kLargest;
-  for_whole_steps(x, 8 * Bits<T>::kSize, codes, coding.packed ? 4 : 8, [&](const Steps& steps) {
-    if (noise) return encode_steps<T, GeneralEncoder<T, PerElement, true>>(steps, coding, noise);
-    if constexpr (T != Wide::kFloat32) {
-      if (ordinary && encode_steps<T, HalfEncoder<T, PerElement>>(steps, coding, noise))
-        return true;
+bool encode_quickly(const Steps& steps, const Coding& coding) {
+#if defined(FERRULE_SHORTCUTS)
+  if constexpr (T == Wide::kBFloat16) {
+    if (coding.factors.shortcut == Shortcut::kPowers) {
+      return encode_steps<T, PowerEncoder<PerElement>>(steps, coding, nullptr);
     }
-    return encode_steps<T, GeneralEncoder<T, PerElement, false>>(steps, coding, noise);
+  }
+#endif
+  if constexpr (T != Wide::kFloat32) {
+    // Only a tensor's multiplier comes from outside, and may be any float.
+    if (const float first = coding.factors.values[0]; first > 0 && first <= kLargest) {
+      return encode_steps<T, HalfEncoder<T, PerElement>>(steps, coding, nullptr);
+    }
+  }
+  return false;
+}
+
+template <Wide T, bool PerElement>
+void encode_by(const Source& x, const Coding& coding, const Noise* noise, Target codes) {
+  for_whole_steps(x, 8 * Bits<T>::kSize, codes, coding.packed ? 4 : 8, [&](const Steps& steps) {
+    if (noise) {
+      encode_steps<T, GeneralEncoder<T, PerElement, true>>(steps, coding, noise);
+    } else if (!encode_quickly<T, PerElement>(steps, coding)) {
+      encode_steps<T, GeneralEncoder<T, PerElement, false>>(steps, coding, nullptr);
+    }
   });
 }
 

@@ -138,7 +138,7 @@ void block_maxima(const void* x, int64_t count, int block, float* maxima) {
 
 template <Wide T>
 void column_maxima(const Source& source, float* maxima) {
-  const auto [x, pitch, rows, count, ahead] = source;
+  const auto [x, pitch, rows, count, ahead, drift] = source;
   using B = Bits<T>;
   using V = typename B::Signed;
   constexpr int kAbreast = 4;
@@ -148,7 +148,7 @@ void column_maxima(const Source& source, float* maxima) {
     V keys[kAbreast] = {};
     for (int64_t row = 0; row < rows; ++row) {
       const char* from = bytes_after(x, row * pitch + at);
-      prefetch<kAbreast * kBytes>(from, ahead);
+      if (ahead) prefetch<kAbreast * kBytes>(from, ahead);
       FERRULE_UNROLL
       for (int i = 0; i < kAbreast; ++i) keys[i] = max(keys[i], B::key(load<V>(from + i * kBytes)));
     }

@@ -15,10 +15,33 @@ FERRULE_INLINE int largest_code(const Element& element) {
   return (bits_of(element.max) - ((127 - element.bias) << 23)) >> (23 - element.mantissa_bits);
 }
 
+// The sign and the range of codes, for a vector of them as two packs leave it.
+class CodeBytes {
+ public:
+  FERRULE_INLINE explicit CodeBytes(const Element& element)
+      : sign_(splat<I8>(sign_bit(element))), largest_(splat<U8>(largest_code(element))) {}
+
+  // `magnitudes` may be too large. `signs` is negative where the value is.
+  FERRULE_INLINE I8 join(I8 magnitudes, I8 signs) const {
+    return (I8)min((U8)magnitudes, largest_) | ((signs < 0) & sign_);
+  }
+  FERRULE_INLINE I8 nan() const { return sign_ - 1; }
+
+ private:
+  I8 sign_;
+  U8 largest_;
+};
+
+// The signs of a step of 16-bit values.
+FERRULE_INLINE I8 signs_of(const char* x) { return pack(load<I16>(x), load<I16>(x + kBytes)); }
+
 // Adding a power of two whose last place is the format's spacing at that magnitude makes the
 // processor round to nearest even, for normals and subnormals alike. The "sum" has that power's
-// exponent in its upper half, and the number of spacings in its lower.
+// exponent in its upper half, and the number of spacings in its lower. The power has an even offset
+// in its own lower half, which takes the least such exponent away again.
 class Rounder {
+  static constexpr int32_t kOne = 127 << 23;
+
  public:
   FERRULE_INLINE explicit Rounder(const Element& element)
       : precision_(element.mantissa_bits),
@@ -26,11 +49,11 @@ class Rounder {
         max_(splat<U32>(bits_of(element.max))),
         least_normal_(splat<I32>(least_exponent_ << 23)),
         lift_(splat<I32>((23 - precision_) << 23)),
-        lift_factor_(splat<F32>(power_of_two(23 - precision_))) {}
+        offset_(0x10000 - ((least_exponent_ + 23 - precision_) << precision_)) {}
 
   // Past the format's range, the code is too large, not saturated.
   FERRULE_INLINE I32 sum(F32 magnitude) const {
-    return (I32)fused((F32)binade(magnitude), lift_factor_, magnitude);
+    return (I32)fused((F32)binade(magnitude), (F32)(lift_ + (kOne + offset_)), magnitude);
   }
 
   // `random` has 24 bits.
@@ -39,7 +62,7 @@ class Rounder {
     const I32 exponent = binade(bounded);
     const auto per_spacing = (F32)(((254u + 24 + precision_) << 23) - (U32)exponent);
     const I32 spacings = (__builtin_convertvector(bounded * per_spacing, I32) + random) >> 24;
-    return exponent + lift_ + spacings;
+    return exponent + (lift_ + offset_) + spacings;
   }
 
   FERRULE_INLINE F32 value(F32 magnitude) const {
@@ -50,14 +73,13 @@ class Rounder {
 
   FERRULE_INLINE I32 code(F32 magnitude) const {
     const I32 sum = this->sum(saturated(magnitude));
-    return (sum & 0xFFFF) + (((sum >> 23) - first_sum_exponent()) << precision_);
+    return (sum << 16 >> 16) + (sum >> 23 << precision_);
   }
 
   // The codes of two interleaved sums.
   FERRULE_INLINE I16 codes(I32 low, I32 high) const {
     const int unused = 7 - precision_;
-    return (fold(low, high, 1 << unused) - static_cast<int16_t>(first_sum_exponent() << 7)) >>
-           unused;
+    return fold(low, high, 1 << unused) >> unused;
   }
 
   // The magnitude of a finite code.
@@ -74,12 +96,11 @@ class Rounder {
   FERRULE_INLINE I32 binade(F32 magnitude) const {
     return max((I32)magnitude & kInfinity, least_normal_);
   }
-  FERRULE_INLINE int first_sum_exponent() const { return least_exponent_ + 23 - precision_; }
 
   int precision_, least_exponent_;
   U32 max_;
   I32 least_normal_, lift_;
-  F32 lift_factor_;
+  int32_t offset_;
 };
 
 }  // namespace

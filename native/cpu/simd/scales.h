@@ -93,14 +93,20 @@ inline void choose_float_scales(const Scaling scaling, const float* maxima, int6
   }
 }
 
+// Any multiplier gives a block of zeros the same codes, and 1 keeps it on the shortcuts.
+FERRULE_INLINE F32 unless_empty(F32 multiplier, F32 amax) {
+  return (I32)amax == 0 ? 1 : multiplier;
+}
+
 template <typename Scales>
 void choose_byte_scales(const Scaling& scaling, const float* maxima, int64_t count,
                         uint32_t* scales, float* multipliers) {
   const Scales format(scaling);
   for (int64_t i = 0; i < count; i += kFloats) {
-    const I32 code = format.code(load<F32>(maxima + i));
+    const F32 amax = load<F32>(maxima + i);
+    const I32 code = format.code(amax);
     store(scales + i, code);
-    store(multipliers + i, format.multiplier(code));
+    store(multipliers + i, unless_empty(format.multiplier(code), amax));
   }
 }
 

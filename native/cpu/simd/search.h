@@ -4,6 +4,7 @@
 #define FERRULE_CPU_SIMD_SEARCH_H_
 
 #include "scales.h"
+#include "steps.h"
 
 namespace ferrule::cpu {
 namespace {
@@ -14,6 +15,10 @@ struct Columns {
   alignas(kBytes) float values[kLongestSearchBlock][kSearchBlocks];
   int rows, count;
   bool square;
+};
+
+struct Four {
+  F32 rows[4];
 };
 
 template <int Count, typename Term>
@@ -33,15 +38,26 @@ __attribute__((noinline)) void block_errors(const Scales& format, const Rounder 
     const I32 code = load<I32>(codes + i);
     const F32 multiplier = format.multiplier(code), factor = format.factor(code);
     const F32 weight = load<F32>(weights + i);
-    const auto error = [&](int row) __attribute__((always_inline)) {
-      const F32 magnitude = load<F32>(&columns.values[row][i]);
-      const F32 miss = (magnitude - rounder.value(magnitude * multiplier) * factor) * weight;
-      return miss * miss;
+    F32 fours[kLongestSearchBlock / 4];
+    const auto start = [&](int64_t row) FERRULE_INLINED {
+      Four rounded;
+      FERRULE_UNROLL
+      for (int k = 0; k < 4; ++k) {
+        rounded.rows[k] = rounder.value(load<F32>(&columns.values[row + k][i]) * multiplier);
+      }
+      return rounded;
     };
-    // Eight at a time stay in registers.
-    F32 eights[kLongestSearchBlock / 8] = {};
-    for (int row = 0; row < columns.rows; row += 8) eights[row / 8] = tree_sum<8>(error, row);
-    store(errors + i, (eights[0] + eights[1]) + (eights[2] + eights[3]));
+    const auto finish = [&](const Four& rounded, int64_t row) FERRULE_INLINED {
+      const auto error = [&](int k) FERRULE_INLINED {
+        const F32 magnitude = load<F32>(&columns.values[row + k][i]);
+        const F32 miss = (magnitude - rounded.rows[k] * factor) * weight;
+        return miss * miss;
+      };
+      fours[row / 4] = tree_sum<4>(error, 0);
+    };
+    overlap_steps<4>(0, columns.rows, start, finish);
+    const auto four = [&](int k) FERRULE_INLINED { return fours[k]; };
+    store(errors + i, columns.rows == 16 ? tree_sum<4>(four, 0) : tree_sum<8>(four, 0));
   }
   for (int i = 0; columns.square && i < columns.count; i += kSquare) {
     const float total = tree_sum<kSquare>([&](int column) { return errors[column]; }, i);
@@ -80,7 +96,10 @@ void search_among(const Scaling& scaling, const Columns& columns, const float* m
       store(bars + i, error < bar ? error : bar);
     });
   }
-  each([&](int i) { store(multipliers + i, format.multiplier(load<I32>(scales + i))); });
+  each([&](int i) {
+    const F32 multiplier = format.multiplier(load<I32>(scales + i));
+    store(multipliers + i, unless_empty(multiplier, load<F32>(maxima + i)));
+  });
 }
 
 inline void search(const Scaling& scaling, Columns& columns, const float* maxima, uint32_t* scales,

@@ -21,12 +21,13 @@ template <typename Body>
 FERRULE_INLINE void for_whole_steps(const Source& from, int from_bits, Target to, int to_bits,
                                     const Body& body) {
   const int64_t rest = from.count % kBytes, whole = from.count - rest;
-  if (whole) body(Steps{{from.data, from.pitch, from.rows, whole, from.ahead}, to, 0, 0});
+  if (whole)
+    body(Steps{{from.data, from.pitch, from.rows, whole, from.ahead, from.drift}, to, 0, 0});
   if (!rest) return;
   alignas(kBytes) char padded[kBytes * sizeof(float)] = {}, last[kBytes * sizeof(float)];
   for (int64_t row = 0; row < from.rows; ++row) {
     std::memcpy(padded, from.data + row * from.pitch + whole * from_bits / 8, rest * from_bits / 8);
-    body(Steps{{padded, 0, 1, kBytes, 0}, {last, 0}, row, whole});
+    body(Steps{{padded, 0, 1, kBytes, 0, 0}, {last, 0}, row, whole});
     std::memcpy(to.data + row * to.pitch + whole * to_bits / 8, last, rest * to_bits / 8);
   }
 }
@@ -35,19 +36,41 @@ struct FirstHalves {
   static constexpr int source(int i, int n) { return i < n / 2 ? i : n + i; }
 };
 
+// The entry of type T that serves each part of the chunk that starts at element i.
+template <typename T>
+FERRULE_INLINE Vector<T> spread(const void* entries, int shift, int64_t i) {
+  const auto entry = [&](int64_t at) FERRULE_INLINED {
+    return splat<Vector<T>>(load<T>(bytes_after(entries, (at >> shift) * sizeof(T))));
+  };
+  if constexpr (kChunk <= 16) return entry(i);
+  return shuffle<FirstHalves, T>(entry(i), entry(i + 16));
+}
+
 // The interleaved factors of the chunk that starts at element i.
 template <bool PerElement>
-FERRULE_INLINE Pair factors_at(const float* values, int shift, int64_t i) {
+FERRULE_INLINE Pair factors_at(const Factors& factors, int64_t row, int64_t i) {
+  const float* const values = factors.values + row * factors.pitch;
   if constexpr (PerElement && kLanes == 2) {
     return {(F32)load_lanes(values + i, 32), (F32)load_lanes(values + i + 4, 32)};
   } else if constexpr (PerElement) {
     return interleaved(load_pair(values + i));
   }
-  F32 value = splat<F32>(values[i >> shift]);
-  if constexpr (kChunk > 16) {
-    value = shuffle<FirstHalves, float>(value, splat<F32>(values[(i + 16) >> shift]));
-  }
+  const F32 value = spread<float>(values, factors.shift, i);
   return {value, value};
+}
+
+// Calls `finish(start(i), i)` for each step of a row. A step takes so long from its load to its
+// store that the processor cannot look far enough ahead by itself, so the next one starts early.
+template <int Step, typename Start, typename Finish>
+FERRULE_INLINE void overlap_steps(int64_t first, int64_t end, const Start& start,
+                                  const Finish& finish) {
+  auto started = start(first);
+  for (int64_t i = first + Step; i < end; i += Step) {
+    const auto next = start(i);
+    finish(started, i - Step);
+    started = next;
+  }
+  finish(started, end - Step);
 }
 
 }  // namespace

@@ -11,9 +11,11 @@ namespace ferrule::cpu {
 namespace {
 
 template <Wide T>
-constexpr WidePrimitives kWide = {amax<T>,          block_maxima<T>,   column_maxima<T>,
-                                  search_blocks<T>, search_columns<T>, encode<T>,
-                                  decode<T>,        widen_row<T>};
+constexpr WidePrimitives kWide = {amax<T>,           block_maxima<T>,
+                                  column_maxima<T>,  search_blocks<T>,
+                                  search_columns<T>, encode<T>,
+                                  decode<T>,         transpose_values<typename Bits<T>::Scalar>,
+                                  widen_row<T>};
 
 }  // namespace
 
@@ -23,10 +25,12 @@ constexpr Primitives FERRULE_TABLE = {
     choose_scales,
     narrow_scales,
     scale_factors,
+    prepare_encoding,
+    prepare_decoding,
     copy,
     pack_columns,
     pack_rows,
-    unpack_rows,
+
     transpose,
     measure,
     limit_read,

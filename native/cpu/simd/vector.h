@@ -14,6 +14,7 @@
 #include "../primitives.h"
 
 #define FERRULE_INLINE inline __attribute__((always_inline))
+#define FERRULE_INLINED __attribute__((always_inline))
 #define FERRULE_UNROLL _Pragma("GCC unroll 16")
 
 namespace ferrule::cpu {
@@ -134,6 +135,17 @@ template <typename Pattern, typename T, typename V>
 FERRULE_INLINE V shuffle(V a, V b) {
   using As = Vector<T, sizeof(V)>;
   return (V)shuffle<Pattern>((As)a, (As)b, std::make_integer_sequence<int, kCount<As>>{});
+}
+
+template <int Stride, int... I>
+FERRULE_INLINE U32 positions(std::integer_sequence<int, I...>) {
+  return U32{(I / 4 * 4 * Stride + I % 4)...};
+}
+
+// 0, 1, 2 and so on, with each lane starting `Stride` lanes after the last.
+template <int Stride>
+FERRULE_INLINE U32 positions() {
+  return positions<Stride>(std::make_integer_sequence<int, kFloats>{});
 }
 
 // Alternates runs of `Run` elements from one half of each `Span` (0: the whole) of a and b.
