@@ -69,8 +69,8 @@ def quantize(
     if flattens:
         shape = tuple(adapter.describe(x).shape)
         x = adapter.reshape(x, shapes.matrix(shape, plan.forms[0].axis))
-    if plan.kind == "cast" and adapter.name == "torch":
-        _check_gradient_is_not_lost(plan, x)
+    if plan.kind == "cast":
+        x = _without_lost_gradient(adapter.name, plan, x)
     inputs, scale = [x], None
     if state is not None or amax is not None or plan.kind in ("current", "delayed", "nvfp4"):
         factor, scale, amax = _whole_tensor(plan, recipe, x, state, amax)
@@ -151,17 +151,25 @@ def _whole_tensor(
     return multiplier, scale, largest
 
 
-def _check_gradient_is_not_lost(plan: QuantizePlan, x: Any) -> None:
-    """With no scale, FP6 and reshaped FP4 are integers alone, where autograd stops silently."""
-    import torch
-
+def _without_lost_gradient(framework: str, plan: QuantizePlan, x: Any) -> Any:
+    """With no scale, FP6 and reshaped FP4 may be integers alone, where autodiff stops silently."""
     bits = plan.forms[0].element.bits
-    if (bits == 6 or (bits == 4 and plan.flattens)) and x.requires_grad and torch.is_grad_enabled():
-        refuse(
-            Error,
-            f"quantize: x requires a gradient, which {plan.forms[0].label} cannot give; "
-            "use ferrule.fake_quantize for a straight-through gradient, or x.detach()",
-        )
+    message = (
+        f"quantize: x requires a gradient, which {plan.forms[0].label} cannot give; "
+        "use ferrule.fake_quantize for a straight-through gradient, or stop the gradient"
+    )
+    if framework == "torch" and (bits == 6 or (bits == 4 and plan.flattens)):
+        import torch
+
+        if x.requires_grad and torch.is_grad_enabled():
+            refuse(Error, message)
+    elif framework == "jax" and bits == 6:
+        import jax
+
+        same = jax.custom_jvp(lambda values: values)
+        same.defjvp(lambda *_: refuse(Error, message))
+        return same(x)
+    return x
 
 
 def _unflattened(adapter: Adapter, form: Form, shape: Shape, q: Quantized) -> Quantized:
