@@ -17,7 +17,7 @@ from ferrule.kernels.kernel import Kernel
 from ferrule.testing.arrays import Values
 from ferrule.testing.cases import Case, Generator
 from ferrule.testing.comparing import Reference, Tolerance, blaming
-from ferrule.testing.drivers import DRIVERS, Driver, Function, as_function
+from ferrule.testing.drivers import DRIVERS, Ask, Driver, Function, as_function
 from ferrule.testing.gradients import Gradients, differentiable
 from ferrule.testing.guarding import Guards
 
@@ -270,6 +270,6 @@ class _Checker:
             else:
                 wanted = [present.index(index) for index in expected.positions]
                 function = driver.compile(function) if compiled else function
-                found = driver.pull_back(function, arrays, wanted, cotangents)
+                found = driver.pull_back(function, arrays, Ask(wanted, cotangents))
             expected.compare([None if g is None else driver.adapter.to_numpy(g) for g in found])
         self.report.passed[where] += 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import types
 from collections.abc import Callable, Sequence
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 from ferrule.core.adapters import adapter_named
 from ferrule.core.dtypes import DType, byte_carried
@@ -16,6 +16,13 @@ from ferrule.testing.cases import Case
 
 #: Takes a call's arrays, and returns its results.
 Function = Callable[..., tuple[Any, ...]]
+
+
+class Ask(NamedTuple):
+    """Which arrays need a gradient, and the cotangents by the position of their result."""
+
+    inputs: Sequence[int]
+    cotangents: dict[int, Any]
 
 
 def as_function(kernel: Kernel, case: Case) -> Function:
@@ -65,14 +72,8 @@ class Driver:
     def map(self, function: Function, axes: tuple[int | None, ...]) -> Function:
         return self.module.vmap(function, axes)  # type: ignore[no-any-return]
 
-    def pull_back(
-        self,
-        function: Function,
-        arrays: list[Any],
-        wanted: Sequence[int],
-        cotangents: dict[int, Any],
-    ) -> Sequence[Any]:
-        """Gradients for the arrays at `wanted`, from cotangents by the result's position."""
+    def pull_back(self, function: Function, arrays: list[Any], ask: Ask) -> Sequence[Any]:
+        """One gradient, or None, for each array that is asked for."""
         raise NotImplementedError
 
 
@@ -89,18 +90,12 @@ class _Torch(Driver):
         # All that is a kernel's happens while tracing; Inductor would only add seconds.
         return self.module.compile(copy, fullgraph=True, dynamic=False, backend="aot_eager")  # type: ignore[no-any-return]
 
-    def pull_back(
-        self,
-        function: Function,
-        arrays: list[Any],
-        wanted: Sequence[int],
-        cotangents: dict[int, Any],
-    ) -> Sequence[Any]:
-        inputs = [arrays[index].requires_grad_() for index in wanted]
+    def pull_back(self, function: Function, arrays: list[Any], ask: Ask) -> Sequence[Any]:
+        inputs = [arrays[index].requires_grad_() for index in ask.inputs]
         results = function(*arrays)
-        outputs = [results[index] for index in cotangents]
+        outputs = [results[index] for index in ask.cotangents]
         return self.module.autograd.grad(  # type: ignore[no-any-return]
-            outputs, inputs, list(cotangents.values()), allow_unused=True
+            outputs, inputs, list(ask.cotangents.values()), allow_unused=True
         )
 
 
@@ -118,20 +113,14 @@ class _Jax(Driver):
     def compile(self, function: Function) -> Function:
         return self.module.jit(function)  # type: ignore[no-any-return]
 
-    def pull_back(
-        self,
-        function: Function,
-        arrays: list[Any],
-        wanted: Sequence[int],
-        cotangents: dict[int, Any],
-    ) -> Sequence[Any]:
+    def pull_back(self, function: Function, arrays: list[Any], ask: Ask) -> Sequence[Any]:
         def partial(*inputs: Any) -> list[Any]:
-            given = dict(zip(wanted, inputs, strict=True))
+            given = dict(zip(ask.inputs, inputs, strict=True))
             results = function(*(given.get(index, array) for index, array in enumerate(arrays)))
-            return [results[index] for index in cotangents]
+            return [results[index] for index in ask.cotangents]
 
-        _, backward = self.module.vjp(partial, *(arrays[index] for index in wanted))
-        return backward(list(cotangents.values()))  # type: ignore[no-any-return]
+        _, backward = self.module.vjp(partial, *(arrays[index] for index in ask.inputs))
+        return backward(list(ask.cotangents.values()))  # type: ignore[no-any-return]
 
 
 class _Paddle(Driver):
@@ -147,20 +136,14 @@ class _Paddle(Driver):
         static = self.module.jit.to_static(call, full_graph=True)
         return lambda *arrays: static(list(arrays))
 
-    def pull_back(
-        self,
-        function: Function,
-        arrays: list[Any],
-        wanted: Sequence[int],
-        cotangents: dict[int, Any],
-    ) -> Sequence[Any]:
-        for index in wanted:
+    def pull_back(self, function: Function, arrays: list[Any], ask: Ask) -> Sequence[Any]:
+        for index in ask.inputs:
             arrays[index].stop_gradient = False
         results = function(*arrays)
         self.module.autograd.backward(
-            [results[index] for index in cotangents], list(cotangents.values())
+            [results[index] for index in ask.cotangents], list(ask.cotangents.values())
         )
-        return [arrays[index].grad for index in wanted]
+        return [arrays[index].grad for index in ask.inputs]
 
 
 DRIVERS: Final = {driver.name: driver for driver in (Driver, _Torch, _Jax, _Paddle)}
