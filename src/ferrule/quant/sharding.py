@@ -1,103 +1,137 @@
-"""Quantization of DTensors and sharded JAX arrays: the ordinary functions run on each shard."""
+"""Quantization of DTensors and sharded JAX arrays: the ordinary kernels run on each shard."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable, Sequence
+from typing import Any, Final, NamedTuple, cast
 
 from ferrule.core.adapters import adapter_for
+from ferrule.core.dtypes import dtype as find_dtype
 from ferrule.core.errors import Code, Error
 from ferrule.core.splitting import Factor, Rule, ShardingAdapter, Tie
 from ferrule.kernels.registry import lookup
 from ferrule.quant import quantizing, shapes
 from ferrule.quant.form import Form, form_of
-from ferrule.quant.plans import QuantizePlan
+from ferrule.quant.plans import QuantizePlan, amax_kernel
 from ferrule.quant.quantized import Quantized, from_leaves, leaves_of
 from ferrule.quant.sharding_rules import Blocks
+from ferrule.quant.static import static
 
 
-class _Options(NamedTuple):
+class _Job(NamedTuple):
+    """Plain values, which a compiler can keep."""
+
     label: str
-    #: A plan, or the key of a form.
-    subject: Any = None
-    #: The type or the scale layout that is wanted.
-    target: Any = None
-
-
-def _run(rule: Rule, function: Any, options: _Options, operands: Sequence[Any]) -> Sequence[Any]:
-    adapter = cast(ShardingAdapter, adapter_for(operands[0]))
-    return adapter.run_split(rule, function, options, list(operands))
-
-
-def _refuse_out(caller: str, out: Any) -> None:
-    if out is not None:
-        raise Error(f"{caller}: out= is not supported for sharded arrays", code=Code.UNIMPLEMENTED)
+    #: The key of each form that is read or written.
+    keys: tuple[str, ...] = ()
+    #: `quantize`'s kernel, or the type that `dequantize` gives.
+    detail: str = ""
+    flattens: bool = False
 
 
 def amax(x: Any) -> Any:
-    ties = tuple([Tie(axis, axis, size) for axis, size in enumerate(x.shape)])
-    rule = Rule(tuple([Factor(size) for size in x.shape]), (ties,), ((),), maxima=(0,))
-    return _run(rule, _amax_of_shard, _Options("amax"), [x])[0]
+    return _run(_Job("amax"), [x])[0]
 
 
-def _amax_of_shard(options: _Options, x: Any) -> list[Any]:
-    return [quantizing.amax(x)]
-
-
-def quantize(plan: QuantizePlan, inputs: Sequence[Any], stochastic: bool, out: Any) -> Any:
+def quantize(plan: QuantizePlan, inputs: Sequence[Any], out: Any) -> tuple[Any, ...]:
     """What the plan's kernel returns, but in the rank of the input."""
-    _refuse_out("quantize", out)
-    blocks = Blocks(plan.forms, tuple(inputs[0].shape))
-    results = [ties for form in plan.forms for ties in blocks.leaves(form)[: 1 + plan.has_blocks]]
+    keys = tuple([form.key for form in plan.forms])
+    return tuple(_run(_Job("quantize", keys, plan.kernel, plan.flattens), inputs, out))
+
+
+def dequantize(q: Quantized, dtype: Any, out: Any) -> Any:
+    return _run(
+        _Job("dequantize", (q._key,), _output_type(q._key, dtype)),
+        list(leaves_of(q)[0].values()),
+        out,
+    )[0]
+
+
+@static
+def _output_type(key: str, dtype: Any) -> str:
+    return (form_of(key).dtype if dtype is None else find_dtype(dtype)).name
+
+
+def relayout(q: Quantized, new: Form) -> Quantized:
+    job = _Job("with_scale_layout", (q._key, new.key))
+    return Quantized(new.key, q.data, _run(job, list(leaves_of(q)[0].values()))[0], q._tensor)
+
+
+def _run(job: _Job, operands: Sequence[Any], out: Any = None) -> Sequence[Any]:
+    if out is not None:
+        message = f"{job.label}: out= is not supported for sharded arrays"
+        raise Error(message, code=Code.UNIMPLEMENTED)
+    if adapter_for(operands[0]).name == "torch":
+        import torch
+
+        if torch.compiler.is_dynamo_compiling():
+            from ferrule.frameworks.torch.dynamo import untraced
+
+            return untraced(__name__, "_split", tuple(job), list(operands))  # type: ignore[no-any-return]
+    return _split(job, operands)
+
+
+def _split(fields: Sequence[Any], operands: Sequence[Any]) -> Sequence[Any]:
+    job = _Job(fields[0], tuple(fields[1]), *fields[2:])
+    make_rule, on_shard = _STEPS[job.label]
+    rule = make_rule(job, [form_of(key) for key in job.keys], operands)
+    adapter = cast(ShardingAdapter, adapter_for(operands[0]))
+    return adapter.run_split(rule, on_shard, job, list(operands))
+
+
+def _amax_rule(job: _Job, forms: list[Form], operands: Sequence[Any]) -> Rule:
+    ties = tuple(Tie(axis, axis, size) for axis, size in enumerate(operands[0].shape))
+    return Rule(tuple(Factor(tie.size) for tie in ties), (ties,), ((),), maxima=(0,))
+
+
+def _amax_of_shard(job: _Job, x: Any) -> list[Any]:
+    return [lookup(amax_kernel())(x)]
+
+
+def _quantize_rule(job: _Job, forms: list[Form], operands: Sequence[Any]) -> Rule:
+    blocks, scheme = Blocks(forms, tuple(operands[0].shape)), forms[0].scheme
+    results = [ties for form in forms for ties in blocks.leaves(form)[: 1 + scheme.has_blocks]]
     # Delayed's scale is the same on all shards, so it can be treated as its amax is.
-    maxima = (len(results), len(results) + 1) if plan.kind == "delayed" else ()
-    if stochastic:  # The random bits depend on an element's index in the whole.
-        rule = Rule((), ((),) * len(inputs), ((),) * (len(results) + len(maxima)))
-    else:
-        operands = (blocks.values(), *[()] * (len(inputs) - 1))
-        rule = Rule(blocks.factors, operands, (*results, *[()] * len(maxima)), maxima)
-    return tuple(_run(rule, _quantize_shard, _Options("quantize", plan), inputs))
+    maxima = (len(results), len(results) + 1) if scheme.kind == "delayed" else ()
+    if any(array.name == "seed" for array in lookup(job.detail).signature.arrays):
+        # The random bits depend on an element's index in the whole.
+        return Rule((), ((),) * len(operands), ((),) * (len(results) + len(maxima)))
+    ties = (blocks.values(), *[()] * (len(operands) - 1))
+    return Rule(blocks.factors, ties, (*results, *[()] * len(maxima)), maxima)
 
 
-def _quantize_shard(options: _Options, x: Any, *others: Any) -> list[Any]:
-    plan, adapter, shape = options.subject, adapter_for(x), tuple(x.shape)
-    if plan.flattens:
-        x = adapter.reshape(x, shapes.matrix(shape, plan.forms[0].axis))
-    returned = lookup(plan.kernel)(x, *others)
+def _quantize_shard(job: _Job, x: Any, *others: Any) -> list[Any]:
+    adapter, shape, forms = adapter_for(x), tuple(x.shape), [form_of(key) for key in job.keys]
+    if job.flattens:
+        x = adapter.reshape(x, shapes.matrix(shape, forms[0].axis))
+    returned = lookup(job.detail)(x, *others)
     outputs = list(returned) if isinstance(returned, tuple) else [returned]
-    count = 1 + plan.has_blocks
-    for index, form in enumerate(plan.forms if plan.flattens else ()):
+    count = 1 + forms[0].scheme.has_blocks
+    for index, form in enumerate(forms if job.flattens else ()):
         part = slice(index * count, (index + 1) * count)
         q = quantizing._unflattened(adapter, form, shape, Quantized(form.key, *outputs[part]))
         outputs[part] = [q.data, q.scale][:count]
     return outputs
 
 
-def _leaves(q: Quantized) -> list[Any]:
-    return list(leaves_of(q)[0].values())
+def _reading_rule(job: _Job, forms: list[Form], leaves: Sequence[Any]) -> Rule:
+    blocks = Blocks(forms, from_leaves(job.keys[0], leaves).shape)
+    result = blocks.values() if job.label == "dequantize" else blocks.scale(forms[1])
+    return Rule(blocks.factors, tuple(blocks.leaves(forms[0])), (result,))
 
 
-def dequantize(q: Quantized, dtype: Any, out: Any) -> Any:
-    _refuse_out("dequantize", out)
-    form = form_of(q._key)
-    blocks = Blocks([form], q.shape)
-    rule = Rule(blocks.factors, tuple(blocks.leaves(form)), (blocks.values(),))
-    return _run(rule, _dequantize_shard, _Options("dequantize", q._key, dtype), _leaves(q))[0]
+def _dequantize_shard(job: _Job, *leaves: Any) -> list[Any]:
+    return [from_leaves(job.keys[0], leaves).dequantize(job.detail)]
 
 
-def _dequantize_shard(options: _Options, *leaves: Any) -> list[Any]:
-    return [from_leaves(options.subject, leaves).dequantize(options.target)]
+def _relayout_shard(job: _Job, *leaves: Any) -> list[Any]:
+    scale_layout = form_of(job.keys[1]).scale_layout
+    return [from_leaves(job.keys[0], leaves).with_scale_layout(scale_layout).scale]
 
 
-def relayout(q: Quantized, new: Form) -> Quantized:
-    old = form_of(q._key)
-    blocks = Blocks([old, new], q.shape)
-    rule = Rule(blocks.factors, tuple(blocks.leaves(old)), (blocks.scale(new),))
-    options = _Options("with_scale_layout", old.key, new.scale_layout)
-    return Quantized(
-        new.key, q.data, _run(rule, _relayout_shard, options, _leaves(q))[0], q._tensor
-    )
-
-
-def _relayout_shard(options: _Options, *leaves: Any) -> list[Any]:
-    return [from_leaves(options.subject, leaves).with_scale_layout(options.target).scale]
+_STEPS: Final[dict[str, tuple[Callable[..., Rule], Callable[..., list[Any]]]]] = {
+    "amax": (_amax_rule, _amax_of_shard),
+    "quantize": (_quantize_rule, _quantize_shard),
+    "dequantize": (_reading_rule, _dequantize_shard),
+    "with_scale_layout": (_reading_rule, _relayout_shard),
+}

@@ -62,7 +62,8 @@ class Blocks:
 
     def __init__(self, forms: Sequence[Form], shape: Shape) -> None:
         self._shape = shape
-        known = all(isinstance(size, int) and size > 0 for size in shape)
+        # torch's symbolic sizes answer comparisons, and JAX's may not.
+        known = all(type(size).__name__ in ("int", "SymInt") and size > 0 for size in shape)
         cuts = [_cuts(form, shape) if known else {} for form in forms]
         #: The axis of the input that each factor is.
         self.axes = [axis for axis in range(len(shape)) if all(axis in found for found in cuts)]

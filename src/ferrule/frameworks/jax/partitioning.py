@@ -38,22 +38,8 @@ def cuts_evenly(factor: Factor, count: int) -> bool:
     return count == 1 or factor.size % (factor.multiple * count) == 0
 
 
-def partitioned(rule: Rule, function: Function) -> Function:
-    """`function` on each shard. `custom_partitioning` has no rule for `vmap`, so this adds one."""
-
-    def whole(*operands: Any) -> tuple[Any, ...]:
-        if not any(_units(factor) > 1 for factor in rule.factors):
-            return function(*operands)
-        if not all(isinstance(size, int) and size for array in operands for size in array.shape):
-            return function(*operands)
-        call: Any = custom_partitioning(lambda *arrays: function(*arrays))
-        call.def_partition(
-            functools.partial(_partition, rule, function),
-            infer_sharding_from_operands=functools.partial(_infer, rule),
-            sharding_rule=functools.partial(_shardy_rule, rule),
-            decode_shardings=False,
-        )
-        return tuple(call(*operands))
+def mappable(apply: Callable[..., tuple[Any, ...]], rule: Rule, function: Function) -> Function:
+    """`apply(rule, function, *operands)`, for which the axis of a `vmap` is one more factor."""
 
     def over_axis(size: int, mapped: Sequence[bool], *operands: Any) -> tuple[Any, Any]:
         def behind(ties: Ties, has_axis: bool = True) -> Ties:
@@ -67,11 +53,26 @@ def partitioned(rule: Rule, function: Function) -> Function:
             (factor, *rule.factors), operand_ties, tuple(map(behind, rule.results)), rule.maxima
         )
         each = jax.vmap(function, tuple(0 if has_axis else None for has_axis in mapped))
-        return partitioned(wider, each)(*operands), (True,) * len(rule.results)
+        return mappable(apply, wider, each)(*operands), (True,) * len(rule.results)
 
-    mappable: Any = jax.custom_batching.custom_vmap(whole)
-    mappable.def_vmap(over_axis)
-    return mappable  # type: ignore[no-any-return]
+    wrapper: Any = jax.custom_batching.custom_vmap(lambda *arrays: apply(rule, function, *arrays))
+    wrapper.def_vmap(over_axis)
+    return wrapper  # type: ignore[no-any-return]
+
+
+def on_auto_axes(rule: Rule, function: Function, *operands: Any) -> tuple[Any, ...]:
+    if not any(_units(factor) > 1 for factor in rule.factors):
+        return function(*operands)
+    if not all(isinstance(size, int) and size for array in operands for size in array.shape):
+        return function(*operands)
+    call: Any = custom_partitioning(lambda *arrays: function(*arrays))
+    call.def_partition(
+        functools.partial(_partition, rule, function),
+        infer_sharding_from_operands=functools.partial(_infer, rule),
+        sharding_rule=functools.partial(_shardy_rule, rule),
+        decode_shardings=False,
+    )
+    return tuple(call(*operands))
 
 
 def _units(factor: Factor) -> int:

@@ -16,7 +16,13 @@ from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
 from ferrule.core.errors import Code, Error
 from ferrule.core.splitting import Rule, Ties
 from ferrule.frameworks.jax.manual import vary_alike
-from ferrule.frameworks.jax.partitioning import Function, cuts_evenly, partitioned, share_maxima
+from ferrule.frameworks.jax.partitioning import (
+    Function,
+    cuts_evenly,
+    mappable,
+    on_auto_axes,
+    share_maxima,
+)
 
 
 class _Tracing(threading.local):
@@ -67,32 +73,48 @@ def split(
 ) -> tuple[Any, ...]:
     """Traces `function` for each shard. `with_gradient` wraps a function in its vjp."""
     mesh = _mesh_of(operands)
-    if not mesh.explicit_axes:
-        if _compiler_shards(mesh) and rule.results:
-            function = partitioned(rule, function)
+    if not rule.results or not (mesh.explicit_axes or _compiler_shards(mesh)):
         return with_gradient(function)(*vary_alike(operands))
+    if not mesh.explicit_axes:
+        return with_gradient(mappable(on_auto_axes, rule, function))(*operands)
+    if _axes_of_vmap() or _compiler_shards(mesh):
+        return with_gradient(mappable(_on_explicit_axes, rule, function))(*vary_alike(operands))
+    return _on_explicit_axes(rule, function, *operands, with_gradient=with_gradient)
+
+
+def _axes_of_vmap() -> frozenset[Any]:
+    """The explicit axes that an enclosing `vmap` hides, and that its `shard_map` rule leaves out."""
+    from jax._src.core import get_axis_env
+
+    return frozenset(get_axis_env().explicit_mesh_axis_names)
+
+
+def _on_explicit_axes(
+    rule: Rule, function: Function, *operands: Any, with_gradient: Any = None
+) -> tuple[Any, ...]:
+    mesh = _mesh_of(operands)
     cuts = _explicit_cuts(rule, mesh, operands)
     in_specs = tuple(_spec(cuts, ties) for ties in rule.operands)
     out_specs = tuple(_spec(cuts, ties) for ties in rule.results)
+
+    def each(*shards: Any) -> tuple[Any, ...]:
+        return share_maxima(rule, function(*shards), tuple(axis for axes in cuts for axis in axes))
+
     with jax.sharding.use_abstract_mesh(mesh):
-        operands = [
+        arrays = [
             jax.sharding.reshard(array, NamedSharding(mesh, spec))
             for array, spec in zip(operands, in_specs, strict=True)
         ]
-        if _compiler_shards(mesh) and rule.results:
-            whole = with_gradient(partitioned(rule, function))
-            return tuple(jax.sharding.auto_axes(whole, out_sharding=out_specs)(*operands))
-        used = tuple(axis for axes in cuts for axis in axes)
+        if _compiler_shards(mesh):
+            whole = functools.partial(on_auto_axes, rule, function)
+            return tuple(jax.sharding.auto_axes(whole, out_sharding=out_specs)(*arrays))
         # The vjp runs on shards too, and the gradient of `vary_alike` adds up their shares.
-        each = with_gradient(lambda *shards: share_maxima(rule, function(*shards), used))
-        mapped = jax.shard_map(
-            lambda *shards: each(*vary_alike(shards)),
-            mesh=mesh,
-            in_specs=in_specs,
-            out_specs=out_specs,
-            axis_names=set(mesh.explicit_axes),
-        )
-        return tuple(mapped(*operands))
+        body = with_gradient(each) if with_gradient else each
+        axes = set(mesh.explicit_axes) - _axes_of_vmap()
+        if not axes:
+            return body(*arrays)
+        specs = {"in_specs": in_specs, "out_specs": out_specs, "axis_names": axes}
+        return tuple(jax.shard_map(lambda *shards: body(*vary_alike(shards)), **specs)(*arrays))
 
 
 def _explicit_cuts(rule: Rule, mesh: Any, operands: Sequence[Any]) -> list[tuple[Any, ...]]:

@@ -97,7 +97,7 @@ def differentiable(call: Call, function: Function) -> Function:
         ]
         gradients = operation.gradients(ADAPTER, call.values(operands), outputs, filled)
         return tuple(
-            vary(gradients[i].astype(array.dtype), varying_axes([array]))
+            vary(sharded_like(gradients[i].astype(array.dtype), array), varying_axes([array]))
             if gradients[i] is not None and _is_inexact(array)
             else None
             for i, array in zip(call.positions, operands, strict=True)

@@ -7,6 +7,7 @@ holds them in its disk cache, which would go on serving the gradient of an edite
 from __future__ import annotations
 
 import functools
+import importlib
 from typing import Any
 
 import torch
@@ -69,3 +70,9 @@ def call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def straight_through(source: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     return pass_gradient(source, values)
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def untraced(module: str, name: str, *args: Any) -> Any:
+    """Calls a function of tensors and plain values, which a graph can hold only by its name."""
+    return getattr(importlib.import_module(module), name)(*args)
