@@ -78,10 +78,10 @@ class Dequantizer {
     Target y;
     if (side_.transposed) {
       y = take_rectangle(room.values, tile.rows, tile.columns * y_.item_bytes);
-      codes.ahead = 16 * codes.pitch;
+      codes.later = later_by(codes, 16 * codes.pitch);
     } else {
       y = place(y_, tile.row, tile.column);
-      codes.ahead = whole_rows || tile.rows == 1 ? 2048 : codes.pitch;
+      codes.later = later_by(codes, whole_rows || tile.rows == 1 ? 2048 : codes.pitch);
     }
     const auto run = [&](int64_t first, int64_t rows, int64_t count, Factors factors) {
       call_.wide().decode(part_of(codes, first, rows, count),

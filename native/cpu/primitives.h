@@ -14,13 +14,19 @@ namespace ferrule::cpu {
 // past their end. The tensors themselves never are.
 constexpr int64_t kSlack = 64;
 
+// What is needed soon, and is prefetched while a rectangle is read: for byte i of row r, the one at
+// address + r * pitch + (i >> shift). Any address is harmless.
+struct Later {
+  uintptr_t address;
+  int64_t pitch;
+  int shift;
+};
+
 // A rectangle to read. `count` elements of each row are used, and pitches count bytes.
 struct Source {
   const char* data;
   int64_t pitch, rows, count;
-  // While a byte of row r is read, the one `ahead + r * drift` further on is prefetched, since it
-  // is needed soon. Any distance is harmless.
-  int64_t ahead, drift;
+  Later later;
 };
 
 struct Target {

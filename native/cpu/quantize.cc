@@ -27,6 +27,13 @@ void touch_pages(const Array& data) {
   });
 }
 
+// Whether it is worth looking for multipliers that are powers of two.
+bool may_have_powers(const Spec& spec) {
+  const Kind kind = spec.scaling.kind;
+  return spec.wide == Wide::kBFloat16 && !spec.stochastic &&
+         (kind == Kind::kMx || !has_blocks(kind) || spec.scaling.pow2);
+}
+
 struct Output {
   const Side* side;
   Array data;
@@ -54,10 +61,7 @@ class Quantizer {
         per_byte_(codes_per_byte(scaling_.element)),
         scale_bytes_(has_byte_scales(scaling_.kind) ? 1 : sizeof(float)),
         sides_(call.spec.side_count),
-        prepare_(call.spec.wide == Wide::kBFloat16 && !call.spec.stochastic &&
-                         scaling_.kind != Kind::kNvfp4
-                     ? loops_.prepare_encoding
-                     : nullptr) {
+        prepare_(may_have_powers(call.spec) ? loops_.prepare_encoding : nullptr) {
     const Array* next = read_inputs(call.arrays + 1);
     for (int i = 0; i < sides_; ++i) {
       Output& output = outputs_[i];
@@ -123,10 +127,11 @@ class Quantizer {
       strip_rows_ = cdiv(strip, 2 * align(width, 16));
       tile_ = {strip_rows_ * (width > 2 * strip ? 1 : 16), width};
     } else {
-      strip_rows_ = std::max<int64_t>(last.block.rows, 16);
-      tile_ = {kMaxTransposeRows, even_width(x_.columns, 2 * kLargestBlock * per_byte_)};
-      const bool read_once = scaling_.kind != Kind::kDelayed && last.block.rows == kWhole &&
-                             (sides_ == 1 || shares_codes_);
+      strip_rows_ = last.block.rows == kWhole ? 32 : last.block.rows;
+      tile_ = {kMaxTransposeRows,
+               even_width(x_.columns, per_byte_ == 2 || encodings() == 2 ? 512 : 256)};
+      const bool read_once =
+          scaling_.kind != Kind::kDelayed && last.block.rows == kWhole && encodings() == 1;
       copies_strips_ = !read_once && tile_.columns < x_.columns;
     }
   }
@@ -161,8 +166,7 @@ class Quantizer {
     const Target codes =
         transposed ? take_rectangle(room.codes, tile.rows / per_byte_ + strip_rows_, tile.columns)
                    : Target{};
-    // A side that shares the codes of the last one needs no work of its own.
-    const int first_side = shares_codes_ ? 1 : 0;
+    const int first_side = sides_ - encodings();
     char* scales[2] = {};
     for (int i = first_side; i < sides_; ++i) {
       if (outputs_[i].given) continue;
@@ -173,10 +177,9 @@ class Quantizer {
 
     for (int64_t first = 0; first < tile.rows; first += strip_rows_) {
       const Rectangle strip = tile.strip(first, strip_rows_);
-      const Source x = read_strip(strip, room),
-                   later = prefetching(x, first + strip_rows_ < tile.rows
-                                              ? tile.strip(first + strip_rows_, strip_rows_)
-                                              : next);
+      const Source x = read_strip(strip, room);
+      const bool is_last = first + strip_rows_ >= tile.rows;
+      const Rectangle later = is_last ? next : tile.strip(first + strip_rows_, strip_rows_);
       const Target strip_codes = below(codes, first / per_byte_);
       if (scaling_.kind == Kind::kDelayed) raise_to(amax_, amax_of(x, room));
       for (int i = first_side; i < sides_; ++i) {
@@ -189,8 +192,8 @@ class Quantizer {
                          : scale_strip(x, block, blocks, room, scales[i] + done * scale_bytes_);
         const Factors factors =
             room.factors.prepare(prepare_, scaling_.element, block, multipliers, blocks.size());
-        encode(i == first_side ? later : x, strip, output, factors,
-               output.side->transposed ? strip_codes : place_of(output, strip));
+        encode({x.data, x.pitch, x.rows, x.count, share_of(later, i - first_side)}, strip, output,
+               factors, output.side->transposed ? strip_codes : place_of(output, strip));
       }
       if (transposed) settle(strip_codes, strip);
     }
@@ -213,11 +216,14 @@ class Quantizer {
     return source_of(copy, strip.rows, strip.columns);
   }
 
-  Source prefetching(Source x, const Rectangle& later) const {
-    const int64_t offset = (later.row * x_.columns + later.column) * x_.item_bytes;
-    x.ahead = reinterpret_cast<intptr_t>(x_.data) + offset - reinterpret_cast<intptr_t>(x.data);
-    x.drift = x_.columns * x_.item_bytes - x.pitch;
-    return x;
+  // A side that shares the codes of the last one needs no encoding of its own.
+  int encodings() const { return shares_codes_ ? 1 : sides_; }
+
+  // Two encodings prefetch half of each row each, so that memory is never idle.
+  Later share_of(const Rectangle& strip, int encoding) const {
+    const int64_t first = strip.row * x_.columns + strip.column + encoding * strip.columns / 2;
+    return {reinterpret_cast<uintptr_t>(x_.data) + first * x_.item_bytes,
+            x_.columns * x_.item_bytes, encodings() - 1};
   }
 
   Target place_of(const Output& output, const Rectangle& area) const {

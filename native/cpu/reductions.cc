@@ -17,9 +17,9 @@ void amax(const Call& call) {
 
 void line_maxima(const Call& call, const Array& x, float* rows, float* columns) {
   constexpr int64_t kStripRows = 4;
-  const Extent size{8 * kLargestBlock, even_width(x.columns, 4096)};
-  const Extent tile_size{columns && x.rows > 16 * size.rows ? size.rows : kLargestBlock,
-                         size.columns};
+  // Tall, since each tile ends by raising maxima that all threads share.
+  const Extent tile_size{kLargestBlock * (x.rows > 16 * kLargestBlock ? 4 : 1),
+                         even_width(x.columns, 8192)};
   for_each_tile({x.rows, x.columns}, tile_size, [&](Rectangle tile, Rectangle) {
     thread_local Buffer<float> buffer;
     float* const own = buffer.take(tile.columns);
@@ -27,7 +27,7 @@ void line_maxima(const Call& call, const Array& x, float* rows, float* columns) 
     for (int64_t first = 0; first < tile.rows; first += kStripRows) {
       const Rectangle strip = tile.strip(first, kStripRows);
       Source source = source_of(place(x, strip.row, strip.column), strip.rows, strip.columns);
-      source.ahead = kStripRows * source.pitch;
+      source.later = later_by(source, kStripRows * source.pitch);
       if (columns) call.wide().column_maxima(source, own);
       for (int64_t i = 0; rows && i < strip.rows; ++i) {
         const float largest = call.wide().amax(source.data + i * source.pitch, strip.columns);

@@ -18,7 +18,7 @@ void move_bytes(char* stored, char* line, int64_t bytes) {
 
 // Short lines are many, and a call to memcpy would cost more than the copy.
 template <bool Write>
-void move_line(char* stored, char* line, int64_t bytes) {
+__attribute__((always_inline)) inline void move_line(char* stored, char* line, int64_t bytes) {
   if (bytes > kShortLine) return move_bytes<Write>(stored, line, bytes);
   const auto both_ends = [&](int64_t piece) {
     move_bytes<Write>(stored, line, piece);
@@ -79,6 +79,8 @@ void ScaleGrid::move_lines(const Rectangle& stored, Target lines, int64_t repeat
         char* const start = data + row / kTileRows * kTileRows * pitch + inside;
         move_swizzled<Write>(start, first, first + bytes, lines.data);
       } else {
+        __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(data) +
+                                                   (row + 16) * pitch + first));
         move_line<Write>(data + row * pitch + first, lines.data, bytes);
       }
     }

@@ -94,13 +94,18 @@ inline Target below(Target target, int64_t rows) {
 }
 
 inline Source source_of(Target written, int64_t rows, int64_t count) {
-  return {written.data, written.pitch, rows, count, 0, 0};
+  return {written.data, written.pitch, rows, count, {}};
 }
 
 // `rows` rows from `first` on, each of `count` elements.
 inline Source part_of(const Source& all, int64_t first, int64_t rows, int64_t count) {
-  return {all.data + first * all.pitch,  all.pitch, rows, count,
-          all.ahead + first * all.drift, all.drift};
+  Later later = all.later;
+  later.address += first * later.pitch;
+  return {all.data + first * all.pitch, all.pitch, rows, count, later};
+}
+
+inline Later later_by(const Source& source, int64_t bytes) {
+  return {reinterpret_cast<uintptr_t>(source.data) + bytes, source.pitch, 0};
 }
 
 // Where row `row` and stored item `item` of an array lie.

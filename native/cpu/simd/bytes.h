@@ -28,7 +28,7 @@ inline void pack_columns(const Source& codes, Target to) {
   const Source from = codes;
   for (int64_t row = 0; row < from.rows; ++row, to.data += to.pitch) {
     for (int64_t i = 0; i < from.count; i += kBytes) {
-      const HalfBytes packed = pack_nibbles(load<U8>(from.data + row * from.pitch + i));
+      const HalfBytes packed = pack_nibbles<false>(load<U8>(from.data + row * from.pitch + i));
       if (__builtin_expect(i + kBytes <= from.count, 1)) {
         store(to.data + i / 2, packed);
       } else {
@@ -66,7 +66,7 @@ FERRULE_INLINE void transpose_half(const char* from, int64_t pitch, char* to) {
 }
 
 inline void transpose(const Source& bytes, Target to, bool streamed) {
-  const auto [from, pitch, rows, columns, ahead, drift] = bytes;
+  const auto [from, pitch, rows, columns, later] = bytes;
   // Whole lines gather here, since rows of `to` may all fall in one set of the cache.
   alignas(kLine) char lines[16][kMaxTransposeRows];
   streamed &= (reinterpret_cast<uintptr_t>(to.data) | to.pitch | rows) % kLine == 0;
@@ -92,7 +92,7 @@ inline void transpose(const Source& bytes, Target to, bool streamed) {
 template <typename T>
 void transpose_values(const Source& values, Target to) {
   constexpr int kSide = 16 / sizeof(T), kRows = kBytes / sizeof(T);
-  const auto [from, pitch, rows, columns, ahead, drift] = values;
+  const auto [from, pitch, rows, columns, later] = values;
   for (int64_t column = 0; column < columns; column += kSide) {
     for (int64_t row = 0; row < rows; row += kRows) {
       U8 square[kSide];

@@ -66,14 +66,15 @@ __attribute__((noinline)) bool decode_steps(const Steps& steps, const Coding& co
   const Source from = steps.from;
   const int64_t first = steps.first;
   const bool packed = coding.packed;
+
   for (int64_t r = 0; r < from.rows; ++r) {
     const int64_t row = steps.row + r;
-    const char* at = from.data + r * from.pitch;
+    const char* const line = from.data + r * from.pitch;
     char* const y = steps.to.data + r * steps.to.pitch;
     const auto start = [&](int64_t i) FERRULE_INLINED {
-      prefetch<kBytes>(at, from.ahead + r * from.drift);
-      const U8 codes = packed ? unpack_nibbles(at) : load<U8>(at);
-      at += packed ? kBytes / 2 : kBytes;
+      const int64_t at = (i - first) >> packed;
+      prefetch<kBytes>(from.later, r, at);
+      const U8 codes = packed ? unpack_nibbles(line + at) : load<U8>(line + at);
       return decoder.start(codes, row, i);
     };
     const auto finish = [&](const auto& started, int64_t i) FERRULE_INLINED {

@@ -108,21 +108,23 @@ __attribute__((noinline)) bool encode_steps(const Steps& steps, const Coding& co
   const Source from = steps.from;
   const int64_t first = steps.first;
   const bool packed = coding.packed;
+
   for (int64_t r = 0; r < from.rows; ++r) {
     const int64_t row = steps.row + r;
     const char* const x = from.data + r * from.pitch;
     char* to = steps.to.data + r * steps.to.pitch;
     const auto start = [&](int64_t i) FERRULE_INLINED {
-      prefetch<kBytes * kSize>(x + (i - first) * kSize, from.ahead + r * from.drift);
+      prefetch<kBytes * kSize>(from.later, r, (i - first) * kSize);
       return encoder.start(x + (i - first) * kSize, row, i);
     };
     const auto finish = [&](const auto& started, int64_t i) FERRULE_INLINED {
-      const auto codes = (U8)unweave(encoder.finish(started, x + (i - first) * kSize));
+      const auto codes = (U8)encoder.finish(started, x + (i - first) * kSize);
+
       if (packed) {
-        store(to, pack_nibbles(codes));
+        store(to, pack_nibbles<true>(codes));
         to += kBytes / 2;
       } else {
-        store(to, codes);
+        store(to, unweave(codes));
         to += kBytes;
       }
     };
@@ -136,6 +138,8 @@ bool encode_quickly(const Steps& steps, const Coding& coding) {
 #if defined(FERRULE_SHORTCUTS)
   if constexpr (T == Wide::kBFloat16) {
     if (coding.factors.shortcut == Shortcut::kPowers) {
+      if (sign_bit(coding.element) == 8)
+        return encode_steps<T, NibbleEncoder<PerElement>>(steps, coding, nullptr);
       return encode_steps<T, PowerEncoder<PerElement>>(steps, coding, nullptr);
     }
   }

@@ -89,10 +89,19 @@ FERRULE_INLINE Doubles to_doubles(F32 value) {
           (F64)FERRULE_MM(cvtps_pd)((HalfFloats)high_half((Whole)value))};
 }
 
-// Each pair of codes becomes a byte.
+template <bool Woven>
+struct PackedOrder {
+  static constexpr int source(int i, int) {
+    return Woven ? i % kLanes * 4 + i / kLanes : i / 2 % kLanes * 4 + i % 2;
+  }
+};
+
+// Each pair of codes becomes a byte. `Woven` codes are as two packs leave them.
+template <bool Woven>
 FERRULE_INLINE HalfBytes pack_nibbles(U8 codes) {
   const Whole pairs = FERRULE_MM(maddubs_epi16)((Whole)codes, (Whole)splat<I16>(0x1001));
-  return (HalfBytes)low_half(unweave(FERRULE_MM(packus_epi16)(pairs, pairs)));
+  const Whole bytes = FERRULE_MM(packus_epi16)(pairs, pairs);
+  return (HalfBytes)low_half(shuffle<PackedOrder<Woven>, uint32_t>(bytes, bytes));
 }
 
 FERRULE_INLINE I16 pack(I32 a, I32 b) { return (I16)FERRULE_MM(packs_epi32)((Whole)a, (Whole)b); }
@@ -128,6 +137,7 @@ FERRULE_INLINE Doubles to_doubles(F32 value) {
   const auto all = __builtin_convertvector(value, Vector<double, 2 * kBytes>);
   return {F64{all[0], all[1]}, F64{all[2], all[3]}};
 }
+template <bool Woven>
 FERRULE_INLINE HalfBytes pack_nibbles(U8 codes) {
   return __builtin_convertvector((U16)codes | (U16)codes >> 4, HalfBytes);
 }

@@ -1,42 +1,32 @@
 // What the benchmark compares with: loops that move the same bytes and do next to nothing else.
+// Each is the fastest that was found; streamed stores and other prefetches only slowed them.
 #ifndef FERRULE_CPU_SIMD_LIMITS_H_
 #define FERRULE_CPU_SIMD_LIMITS_H_
 
-#include "intrinsics.h"
+#include "steps.h"
 
 namespace ferrule::cpu {
 namespace {
 
-// Each result is the OR of the bytes that it stands for, in no particular order.
-template <int Ratio>
-FERRULE_INLINE U8 gather_step(const char* wide) {
-  prefetch<Ratio * kBytes>(wide, kReadAhead);
-  U8 all{};
-  FERRULE_UNROLL
-  for (int i = 0; i < Ratio; ++i) all |= load<U8>(wide + i * kBytes);
-  return all;
-}
-
 inline uint8_t limit_read(const char* wide, int64_t bytes) {
-  U8 all{};
-  int64_t at = 0;
-  for (; at + 4 * kBytes <= bytes; at += 4 * kBytes) all |= gather_step<4>(wide + at);
-  uint8_t result = 0;
-  for (int i = 0; i < kBytes; ++i) result |= all[i];
-  for (; at < bytes; ++at) result |= wide[at];
-  return result;
+  const U8 all =
+      reduce<U8>(wide, bytes, [](U8 value) { return value; }, [](U8 a, U8 b) { return a | b; });
+  return any(all);
 }
 
+// Each result is the OR of some bytes that it stands for.
 template <int Ratio>
 void narrow_by(const char* wide, int64_t count, char* first, char* second) {
   int64_t i = 0;
   for (; i + kBytes <= count; i += kBytes) {
-    const U8 narrow = gather_step<Ratio>(wide + i * Ratio);
+    U8 narrow{};
+    FERRULE_UNROLL
+    for (int k = 0; k < Ratio; ++k) narrow |= load<U8>(wide + i * Ratio + k * kBytes);
     store(first + i, narrow);
     if (second) store(second + i, narrow);
   }
   for (; i < count; ++i) {
-    first[i] = limit_read(wide + i * Ratio, Ratio);
+    first[i] = wide[i * Ratio];
     if (second) second[i] = first[i];
   }
 }
@@ -49,7 +39,9 @@ template <int Ratio>
 void widen_by(const char* narrow, int64_t count, char* wide) {
   int64_t i = 0;
   for (; i + kBytes <= count; i += kBytes) {
-    const U8 value = gather_step<1>(narrow + i);
+    const U8 value = load<U8>(narrow + i);
+    prefetch<kBytes>(narrow + i, kReadAhead);
+    prefetch<Ratio * kBytes>(wide + i * Ratio, kReadAhead);
     FERRULE_UNROLL
     for (int k = 0; k < Ratio; ++k) store(wide + i * Ratio + k * kBytes, value);
   }

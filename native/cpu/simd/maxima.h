@@ -2,7 +2,7 @@
 #ifndef FERRULE_CPU_SIMD_MAXIMA_H_
 #define FERRULE_CPU_SIMD_MAXIMA_H_
 
-#include "wide.h"
+#include "steps.h"
 
 namespace ferrule::cpu {
 namespace {
@@ -43,21 +43,10 @@ template <Wide T>
 float amax(const void* x, int64_t count) {
   using B = Bits<T>;
   using V = typename B::Signed;
-  constexpr int kStep = 4 * kBytes;
-  const int64_t bytes = count * B::kSize;
-  V even{}, odd{};
-  int64_t at = 0;
-  for (; at + kStep <= bytes; at += kStep) {
-    const auto key = [&](int i) { return B::key(load<V>(bytes_after(x, at + i * kBytes))); };
-    prefetch<kStep>(x, at + kReadAhead);
-    even = max(even, max(key(0), key(1)));
-    odd = max(odd, max(key(2), key(3)));
-  }
-  for (; at < bytes; at += kBytes) {
-    even = max(even, B::key(load_up_to<V>(bytes_after(x, at), bytes - at)));
-  }
+  const V keys = reduce<V>(
+      x, count * B::kSize, [](V raw) { return B::key(raw); }, [](V a, V b) { return max(a, b); });
   float result[kChunk];
-  store_maxima<T, false>(result, spread_max<kCount<V> / 2>(max(even, odd)));
+  store_maxima<T, false>(result, spread_max<kCount<V> / 2>(keys));
   return result[0];
 }
 
@@ -138,7 +127,7 @@ void block_maxima(const void* x, int64_t count, int block, float* maxima) {
 
 template <Wide T>
 void column_maxima(const Source& source, float* maxima) {
-  const auto [x, pitch, rows, count, ahead, drift] = source;
+  const auto [x, pitch, rows, count, later] = source;
   using B = Bits<T>;
   using V = typename B::Signed;
   constexpr int kAbreast = 4;
@@ -148,7 +137,7 @@ void column_maxima(const Source& source, float* maxima) {
     V keys[kAbreast] = {};
     for (int64_t row = 0; row < rows; ++row) {
       const char* from = bytes_after(x, row * pitch + at);
-      if (ahead) prefetch<kAbreast * kBytes>(from, ahead);
+      if (later.address) prefetch<kAbreast * kBytes>(later, row, at);
       FERRULE_UNROLL
       for (int i = 0; i < kAbreast; ++i) keys[i] = max(keys[i], B::key(load<V>(from + i * kBytes)));
     }

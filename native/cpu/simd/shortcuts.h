@@ -91,18 +91,59 @@ class PowerEncoder {
   U16 seen_{};
 };
 
+// The same for E2M1, whose codes a table gives from the number of quarter binades above zero.
+template <bool PerElement>
+class NibbleEncoder {
+ public:
+  struct Started {
+    U8 quarters;
+  };
+
+  FERRULE_INLINE NibbleEncoder(const Coding& coding, const Noise*) : factors_(coding.factors) {}
+
+  FERRULE_INLINE Started start(const char* x, int64_t row, int64_t i) const {
+    const auto quarters = [&](int k) FERRULE_INLINED {
+      const U16 raw = load<U16>(x + k * kBytes);
+      // Ties go up in the upper half of a binade and down in the lower. So everything loses a
+      // little, and the upper half gets it back.
+      const auto doubled = (I8)(raw + raw), upper = doubled < (I8)splat<U16>(0x8000);
+      const U16 offsets = offsets_at<PerElement>(factors_, row * factors_.pitch, i + k * kChunk);
+      return (I16)(subtract_or_zero((U16)(doubled - upper), offsets) >> 6);
+    };
+    return {(U8)pack(quarters(0), quarters(1))};
+  }
+
+  FERRULE_INLINE I8 finish(const Started& started, const char* x) {
+    // From 7 quarters, or 0.75, the code is above 1.
+    const auto above_one =
+        (U8)zip_low<uint64_t>(splat<U64>(0x0201010100000000), splat<U64>(0x0605050404030302));
+    seen_ |= started.quarters;
+    const U8 index = min(started.quarters, splat<U8>(18)) - 3;
+    const U8 magnitudes = lookup(above_one, index) + min(started.quarters, splat<U8>(1));
+    return (I8)magnitudes | ((signs_of(x) < 0) & 8);
+  }
+
+  FERRULE_INLINE bool succeeded() const { return !any(seen_ & 0x40); }
+
+ private:
+  Factors factors_;
+  U8 seen_{};
+};
+
 inline Shortcut prepare_encoding(const Element& element, const float* multipliers, int64_t count,
                                  bool per_element, uint16_t* offsets, uint64_t*) {
   // Below this, subnormal inputs would not all round to zero. Above, Inf would look finite.
   constexpr int kLargestOffset = 255 - PowerEncoder<false>::kBinades;
   const int unit = 253 - element.bias - element.mantissa_bits;
+  // For NibbleEncoder, the first quarter then starts just above 0.25.
+  const int extra = sign_bit(element) == 8 ? 0xC1 : 0;
   U32 widest{};
   I32 mantissas{};
   store_offsets(multipliers, count, !per_element, offsets, [&](I32 bits) {
     const I32 offset = unit - (bits >> 23);
     widest = max(widest, (U32)offset);
     mantissas |= bits;
-    return offset << 8;
+    return (offset << 8) + extra;
   });
   return any((widest > kLargestOffset) | (mantissas & kMantissa)) ? Shortcut::kNone
                                                                   : Shortcut::kPowers;

@@ -31,7 +31,7 @@ constexpr int kLanes = kBytes / 16;
 constexpr int kFloats = kBytes / 4;
 constexpr int kLine = 64;
 // How far ahead a sequential read asks for memory, in bytes.
-constexpr int kReadAhead = 4096;
+constexpr int kReadAhead = 1024;
 
 template <typename T, int Bytes>
 struct VectorOf {
@@ -117,8 +117,13 @@ FERRULE_INLINE void prefetch(const void* near, int64_t distance) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(near) + distance;
   FERRULE_UNROLL
   for (int offset = 0; offset < Bytes; offset += kLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(address + offset), 0, 2);
+    __builtin_prefetch(reinterpret_cast<const void*>(address + offset));
   }
+}
+
+template <int Bytes>
+FERRULE_INLINE void prefetch(const Later& later, int64_t row, int64_t byte) {
+  prefetch<Bytes>(nullptr, later.address + row * later.pitch + (byte >> later.shift));
 }
 
 template <typename Pattern, typename V, int... I>
