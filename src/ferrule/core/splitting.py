@@ -53,7 +53,7 @@ class ShardingAdapter(Protocol):
     ) -> Sequence[Any]:
         """`function(options, *operands)` on each shard. It has no gradient.
 
-        `options` is hashable, and its `label` names the call in errors.
+        `options` is hashable, and has a `label` and `gradient_advice` for errors.
         """
 
 

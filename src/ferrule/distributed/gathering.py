@@ -9,13 +9,14 @@ from ferrule.core.dtypes import UINT8
 from ferrule.core.errors import Code, Error, ShapeError
 from ferrule.core.splitting import is_sharded
 from ferrule.distributed.maxima import from_bits, to_bits
-from ferrule.distributed.team import TIMEOUT, Team, team_for
+from ferrule.distributed.team import TIMEOUT, Team, team_for, uncompiled
 from ferrule.quant.form import Form, form_of
 from ferrule.quant.quantized import Quantized, from_leaves, leaves_of
 from ferrule.quant.sharding_rules import Blocks
 from ferrule.quant.static import is_integer
 
 
+@uncompiled
 def all_gather(
     q: Quantized, group: Any = None, *, axis: int = 0, timeout: float = TIMEOUT
 ) -> Quantized:

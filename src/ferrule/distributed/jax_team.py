@@ -29,6 +29,8 @@ class Ranks:
                 f"{caller}: group is expected to name an axis of the jax.shard_map around this "
                 f"call, but got {group!r}"
             ) from None
+        # The named axis of a vmap serves too, but types know nothing of it.
+        self._on_mesh = set(self._axes) <= set(jax.sharding.get_abstract_mesh().manual_axes)
         #: What the processes agreed on. Every later collective waits for it.
         self._agreement: Any = None
 
@@ -40,13 +42,15 @@ class Ranks:
         return contextlib.nullcontext()
 
     def agree(self, description: str, values: Any = None) -> Any:
-        if jax.process_count() > 1:  # One process runs one program on all of its devices.
-            self._agreement = self._compare(f"{self._caller} {description}")
+        # One process runs one program on all of its devices.
+        if jax.process_count() > 1 and self._on_mesh and self._agreement is None:
+            self._agreement = self._compare(f"{self._caller} {description}".strip())
         return None if values is None else jax.lax.pmax(self._after_agreement(values), self._axes)
 
     def gather(self, parts: Sequence[Any]) -> list[Any]:
         parts = [self._after_agreement(part) for part in parts]
-        return [jax.lax.all_gather(part, self._axes, to="invarying") for part in parts]
+        kind = "invarying" if self._on_mesh else "varying"
+        return [jax.lax.all_gather(part, self._axes, to=kind) for part in parts]
 
     def exchange(self, parts: Sequence[Any]) -> list[Any]:
         parts = [self._after_agreement(part) for part in parts]
@@ -70,7 +74,8 @@ class Ranks:
         return bool(varying_axes([value]).intersection(self._axes))
 
     def without_gradient(self, result: Any, source: Any) -> Any:
-        return without_gradient(self._caller, lambda first, _: (first,))(result, source)[0]
+        message = f"{self._caller}: it has no gradient; use jax.lax.stop_gradient on x"
+        return without_gradient(message, lambda first, _: (first,))(result, source)[0]
 
     def _compare(self, description: str) -> Any:
         own = jnp.array(fingerprint(description), jnp.int32)

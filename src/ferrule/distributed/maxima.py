@@ -8,7 +8,7 @@ from ferrule.core.adapters import adapter_for
 from ferrule.core.dtypes import DType
 from ferrule.core.errors import DeviceError, Error
 from ferrule.core.splitting import is_sharded
-from ferrule.distributed.team import TIMEOUT, Team, team_for
+from ferrule.distributed.team import TIMEOUT, Team, team_for, uncompiled
 from ferrule.quant import quantizing
 from ferrule.quant.quantized import Quantized
 
@@ -22,6 +22,7 @@ def from_bits(team: Team, bits: Any) -> Any:
     return team.adapter.bitcast(bits, DType["float32"])
 
 
+@uncompiled
 def amax(x: Any, group: Any = None, *, timeout: float = TIMEOUT) -> Any:
     """`ferrule.amax` over all ranks' `x`, which may differ in shape. It counts as a constant.
 

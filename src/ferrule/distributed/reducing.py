@@ -9,7 +9,7 @@ from ferrule.core.dtypes import DType
 from ferrule.core.errors import Error, ShapeError
 from ferrule.distributed.gathering import checked_axis, join, parts_of, with_parts
 from ferrule.distributed.maxima import from_bits
-from ferrule.distributed.team import INFINITY_BITS, TIMEOUT, Team, team_for
+from ferrule.distributed.team import INFINITY_BITS, TIMEOUT, Team, team_for, uncompiled
 from ferrule.quant import arrays
 from ferrule.quant.form import form_of
 from ferrule.quant.quantized import Quantized
@@ -19,6 +19,7 @@ from ferrule.quant.scheme import WIDE
 from ferrule.quant.static import choose, choose_dtype
 
 
+@uncompiled
 def reduce_scatter(
     x: Any,
     recipe: Recipe | str,
@@ -53,6 +54,7 @@ def reduce_scatter(
     return team.without_gradient(result, x)
 
 
+@uncompiled
 def all_reduce(
     x: Any,
     recipe: Recipe | str,

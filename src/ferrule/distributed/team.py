@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import importlib
 import numbers
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Final, Protocol
+from typing import Any, Final, Protocol, TypeVar, cast
 
 from ferrule.core.adapters import Adapter, adapter_for
 from ferrule.core.errors import DeviceError, Error
+
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 TIMEOUT: Final = 300.0
 #: The bits of float32's infinity. As integers, magnitudes keep their order, and NaN comes last.
@@ -57,6 +61,18 @@ class Team(Protocol):
         """Whether its type says that it may differ between ranks."""
 
     def without_gradient(self, result: Any, source: Any) -> Any: ...
+
+
+def uncompiled(function: _F) -> _F:
+    """Keeps Dynamo out of a function that talks to other ranks: its graph breaks there."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if "torch._dynamo" in sys.modules:
+            return sys.modules["torch"].compiler.disable(function)(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return cast(_F, call)
 
 
 def team_for(caller: str, array: Any, group: Any, timeout: Any) -> Team:

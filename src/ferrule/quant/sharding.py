@@ -28,6 +28,10 @@ class _Job(NamedTuple):
     detail: str = ""
     flattens: bool = False
 
+    @property
+    def gradient_advice(self) -> str:
+        return lookup(amax_kernel())._operation.gradient_advice
+
 
 def amax(x: Any) -> Any:
     return _run(_Job("amax"), [x])[0]

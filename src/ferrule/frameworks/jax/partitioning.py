@@ -25,13 +25,18 @@ Function = Callable[..., tuple[Any, ...]]
 _EVERY_DEVICE = "ferrule_devices"
 
 
-def share_maxima(rule: Rule, results: Sequence[Any], axes: tuple[Any, ...]) -> tuple[Any, ...]:
-    def largest(value: Any) -> Any:
+def share_maxima(
+    rule: Rule, results: Sequence[Any], largest: Callable[[Any, list[int]], Any]
+) -> tuple[Any, ...]:
+    """`largest(array, factors)` is the maximum over the shards that differ in those factors."""
+    shared = list(results)
+    for index in rule.maxima:
+        tied = [tie.factor for tie in rule.results[index]]
+        factors = [factor for factor in range(len(rule.factors)) if factor not in tied]
         # As integers, because XLA flushes subnormals.
-        bits = jax.lax.pmax(jax.lax.bitcast_convert_type(value, jnp.int32), axes)
-        return jax.lax.bitcast_convert_type(bits, jnp.float32)
-
-    return tuple(largest(r) if axes and i in rule.maxima else r for i, r in enumerate(results))
+        bits = largest(jax.lax.bitcast_convert_type(results[index], jnp.int32), factors)
+        shared[index] = jax.lax.bitcast_convert_type(bits, jnp.float32)
+    return tuple(shared)
 
 
 def cuts_evenly(factor: Factor, count: int) -> bool:
@@ -46,11 +51,12 @@ def mappable(apply: Callable[..., tuple[Any, ...]], rule: Rule, function: Functi
             moved = [t._replace(axis=t.axis + has_axis, factor=t.factor + 1) for t in ties]
             return (*[Tie(0, 0, size)] * has_axis, *moved)
 
-        # Maxima are taken over all devices, so each must then hold every example.
-        factor = Factor(size, size if rule.maxima else 1)
         operand_ties = tuple(map(behind, rule.operands, mapped))
         wider = Rule(
-            (factor, *rule.factors), operand_ties, tuple(map(behind, rule.results)), rule.maxima
+            (Factor(size), *rule.factors),
+            operand_ties,
+            tuple(map(behind, rule.results)),
+            rule.maxima,
         )
         each = jax.vmap(function, tuple(0 if has_axis else None for has_axis in mapped))
         return mappable(apply, wider, each)(*operands), (True,) * len(rule.results)
@@ -124,6 +130,13 @@ class _Grid(NamedTuple):
         proto.tile_assignment_devices = np.sort(tiles).ravel().tolist()
         return GSPMDSharding(self.devices, HloSharding.from_proto(proto))
 
+    def largest(self, array: Any, factors: list[int]) -> Any:
+        count = math.prod(self.tiles.shape[factor] for factor in factors)
+        if count == 1:
+            return array
+        groups = _regroup(self.tiles, factors).reshape(count, -1).T.tolist()
+        return jax.lax.pmax(array, _EVERY_DEVICE, axis_index_groups=groups)
+
     def shardings(self, arrays: Sequence[Any], ties: Sequence[Ties]) -> tuple[Any, ...]:
         return tuple(map(self.sharding, (len(array.shape) for array in arrays), ties))
 
@@ -161,10 +174,9 @@ def _infer(rule: Rule, mesh: Any, operands: Any, results: Any) -> tuple[Any, ...
 
 def _partition(rule: Rule, function: Function, mesh: Any, operands: Any, results: Any) -> Any:
     grid = _finest_grid(rule, (*operands, *results))
-    axes = () if grid.tiles.shape[-1] == grid.tiles.size else (_EVERY_DEVICE,)
     return (
         jax.sharding.Mesh(np.array(grid.devices), (_EVERY_DEVICE,)),
-        lambda *shards: share_maxima(rule, function(*shards), axes),
+        lambda *shards: share_maxima(rule, function(*shards), grid.largest),
         grid.shardings(results, rule.results),
         grid.shardings(operands, rule.operands),
     )

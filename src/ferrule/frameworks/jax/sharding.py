@@ -83,7 +83,7 @@ def split(
 
 
 def _axes_of_vmap() -> frozenset[Any]:
-    """The explicit axes that an enclosing `vmap` hides, and that its `shard_map` rule leaves out."""
+    """The explicit axes that an enclosing `vmap` hides, and keeps `shard_map` from using."""
     from jax._src.core import get_axis_env
 
     return frozenset(get_axis_env().explicit_mesh_axis_names)
@@ -97,8 +97,12 @@ def _on_explicit_axes(
     in_specs = tuple(_spec(cuts, ties) for ties in rule.operands)
     out_specs = tuple(_spec(cuts, ties) for ties in rule.results)
 
+    def largest(array: Any, factors: list[int]) -> Any:
+        axes = tuple(axis for factor in factors for axis in cuts[factor])
+        return jax.lax.pmax(array, axes) if axes else array
+
     def each(*shards: Any) -> tuple[Any, ...]:
-        return share_maxima(rule, function(*shards), tuple(axis for axes in cuts for axis in axes))
+        return share_maxima(rule, function(*shards), largest)
 
     with jax.sharding.use_abstract_mesh(mesh):
         arrays = [
@@ -139,7 +143,7 @@ def _spec(cuts: Sequence[tuple[Any, ...]], ties: Ties) -> Any:
     return PartitionSpec(*(by_axis.get(axis) for axis in range(max(by_axis, default=-1) + 1)))
 
 
-def without_gradient(label: str, function: Function) -> Function:
+def without_gradient(message: str, function: Function) -> Function:
     """`function`, with an error for whoever asks for its gradient, where JAX would give zeros."""
 
     def forward(*primals: Any) -> tuple[Any, None]:
@@ -149,7 +153,7 @@ def without_gradient(label: str, function: Function) -> Function:
         def backward(_: None, cotangents: Sequence[Any]) -> tuple[None, ...]:
             for given in cotangents:
                 if not isinstance(given, SymbolicZero) and jnp.issubdtype(given.dtype, jnp.inexact):
-                    raise Error(f"{label}: it has no gradient", code=Code.UNIMPLEMENTED)
+                    raise Error(message, code=Code.UNIMPLEMENTED)
             return (None,) * len(operands)
 
         wrapper.defvjp(forward, backward, symbolic_zeros=True)
@@ -170,4 +174,5 @@ def run_split(
         finally:
             _tracing.shards = before
 
-    return split(rule, on_shards, functools.partial(without_gradient, options.label), operands)
+    message = f"{options.label}: the kernel has no vjp; {options.gradient_advice}"
+    return split(rule, on_shards, functools.partial(without_gradient, message), operands)
