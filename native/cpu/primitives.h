@@ -69,10 +69,10 @@ struct Sums {
 // For one wide type. Maxima skip NaN.
 struct WidePrimitives {
   float (*amax)(const void* x, int64_t count);
-  // One per `block` neighbours: 16, 32, 64 or 128. The last block may be partial.
+  // One per `block` neighbours: 16, 32 or 128. The last block may be partial.
   void (*block_maxima)(const void* x, int64_t count, int block, float* maxima);
-  // Raises maxima[i] to the maximum of column i.
-  void (*column_maxima)(const Source& x, float* maxima);
+  // Raises maxima[i] to the maximum of column i, and copies x unless `copy.data` is null.
+  void (*column_maxima)(const Source& x, float* maxima, Target copy);
   // Improve what choose_scales gave, for blocks along a row or down columns.
   void (*search_blocks)(const Scaling&, const void* x, int64_t count, int block,
                         const float* maxima, uint32_t* scales, float* multipliers);
@@ -114,8 +114,9 @@ struct Primitives {
   // With `stream`, aligned lines of `to` bypass the cache.
   void (*transpose)(const Source& bytes, Target to, bool stream);
 
-  // Adds in an order that is the same everywhere. `count` is a multiple of kSlack.
-  Sums (*measure)(const float* x, const float* y, int64_t count);
+  // Adds in an order that is the same everywhere. `count` is a multiple of kSlack. Pairs that are
+  // skipped become zeros.
+  Sums (*measure)(float* x, float* y, int64_t count);
 
   // The benchmark's limits. `bytes` is that of the wide array, `ratio` is 2 or 4, and `second` may
   // be null.

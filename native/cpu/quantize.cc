@@ -12,6 +12,8 @@ namespace ferrule::cpu {
 namespace {
 
 constexpr int64_t kStripBytes = 16 << 10;
+// The processor follows this many rows by itself.
+constexpr int64_t kRowsAtOnce = 8;
 // A longer row is not one thread's work, so its maximum is taken beforehand.
 constexpr int64_t kLongestRow = 1 << 17;
 
@@ -67,7 +69,7 @@ class Quantizer {
       Output& output = outputs_[i];
       output.side = &call.spec.sides[i];
       output.data = *next++;
-      output.given = &multiplier_;
+      output.given = multiplier_;
       if (!has_blocks(scaling_.kind)) continue;
       output.given = nullptr;
       output.grid = ScaleGrid(loops_, *output.side, {x_.rows, x_.columns}, *next++);
@@ -89,7 +91,7 @@ class Quantizer {
     for_each_tile({x_.rows, x_.columns}, tile_,
                   [this](const Rectangle& tile, const Rectangle& next) { do_tile(tile, next); });
     if (scaling_.kind == Kind::kDelayed) {
-      *floats(call_.arrays[call_.count - 2]) = 1 / multiplier_;
+      *floats(call_.arrays[call_.count - 2]) = 1 / multiplier_[0];
       *floats(call_.arrays[call_.count - 1]) = amax_;
     }
   }
@@ -97,7 +99,7 @@ class Quantizer {
  private:
   const Array* read_inputs(const Array* next) {
     if (scaling_.kind == Kind::kCurrent || scaling_.kind == Kind::kDelayed) {
-      multiplier_ = *floats(*next++);
+      multiplier_[0] = *floats(*next++);
     } else if (scaling_.kind == Kind::kNvfp4) {
       scaling_.tensor = *floats(*next++);
       const float multiplier = global_multiplier(scaling_, scaling_.tensor);
@@ -126,13 +128,18 @@ class Quantizer {
       const int64_t width = whole_rows_ ? x_.columns : even_width(x_.columns, strip);
       strip_rows_ = cdiv(strip, 2 * align(width, 16));
       tile_ = {strip_rows_ * (width > 2 * strip ? 1 : 16), width};
+    } else if (!last.transposed && last.block.columns != 1) {
+      // Square blocks. Long runs of memory gain more than the nearest cache would.
+      strip_rows_ = last.block.rows;
+      tile_ = {kLargestBlock,
+               even_width(x_.columns, x_.rows > 8 * kLargestBlock ? strip : strip / 4)};
+      reads_columns_ = true;
     } else {
+      copies_strips_ = true;
       strip_rows_ = last.block.rows == kWhole ? 32 : last.block.rows;
       tile_ = {kMaxTransposeRows,
                even_width(x_.columns, per_byte_ == 2 || encodings() == 2 ? 512 : 256)};
-      const bool read_once =
-          scaling_.kind != Kind::kDelayed && last.block.rows == kWhole && encodings() == 1;
-      copies_strips_ = !read_once && tile_.columns < x_.columns;
+      reads_columns_ = scaling_.kind == Kind::kDelayed || last.block.rows != kWhole;
     }
   }
 
@@ -206,14 +213,21 @@ class Quantizer {
     }
   }
 
-  // Rows a power of two apart would evict each other, so a strip that is read again is copied.
+  // Leaves the maxima of a tall strip's columns in the room. Its rows could evict each other before
+  // they are read again, so they are copied together on the way.
   Source read_strip(const Rectangle& strip, EncodingRoom& room) const {
-    const Target start = place(x_, strip.row, strip.column);
-    if (!copies_strips_) return source_of(start, strip.rows, strip.columns);
+    const Source x = source_of(place(x_, strip.row, strip.column), strip.rows, strip.columns);
+    if (!reads_columns_) return x;
     const int64_t bytes = strip.columns * x_.item_bytes;
-    const Target copy{room.strip.take(strip.rows * bytes), bytes};
-    loops_.copy(source_of(start, strip.rows, bytes), copy);
-    return source_of(copy, strip.rows, strip.columns);
+    const Target copy{
+        copies_strips_ && bytes < x.pitch ? room.strip.take(strip.rows * bytes) : nullptr, bytes};
+    float* const columns = room.column_maxima.take(x.count);
+    std::fill_n(columns, x.count, 0.0f);
+    for (int64_t row = 0; row < x.rows; row += kRowsAtOnce) {
+      const Source rows = part_of(x, row, std::min(kRowsAtOnce, x.rows - row), x.count);
+      wide_.column_maxima(rows, columns, copy.data ? below(copy, row) : copy);
+    }
+    return copy.data ? source_of(copy, strip.rows, strip.columns) : x;
   }
 
   // A side that shares the codes of the last one needs no encoding of its own.
@@ -231,30 +245,17 @@ class Quantizer {
   }
 
   float amax_of(const Source& x, EncodingRoom& room) const {
-    if (x.rows == 1) return wide_.amax(x.data, x.count);
-    float* const columns = room.column_maxima.take(x.count);
-    tall_maxima(x, 1, columns, room);
-    return call_.wide(Wide::kFloat32).amax(columns, x.count);
+    if (!reads_columns_) return wide_.amax(x.data, x.count);
+    return call_.wide(Wide::kFloat32).amax(room.column_maxima.take(x.count), x.count);
   }
 
   // Stores the scales of a strip's blocks, and returns their multipliers.
   const float* scale_strip(const Source& x, Extent block, const Rectangle& blocks,
                            EncodingRoom& room, char* stored) const {
     const int64_t count = blocks.size();
-    float* const maxima = room.maxima.take(count);
+    const float* const maxima = maxima_of(x, block, count, room);
     float* const multipliers = room.multipliers.take(count);
     uint32_t* const scales = room.scales.take(count);
-    if (block.rows != 1) {
-      tall_maxima(x, block.columns, maxima, room);
-    } else {
-      for_each_line(x, block.columns, [&](const char* line, int64_t length, int64_t at) {
-        if (block.columns == kWhole) {
-          maxima[at] = wide_.amax(line, length);
-        } else {
-          wide_.block_maxima(line, length, block.columns, maxima + at);
-        }
-      });
-    }
     loops_.choose_scales(scaling_, maxima, count, scales, multipliers);
     if (scaling_.rule == Rule::kSearch) search(x, block, maxima, scales, multipliers);
     if (scale_bytes_ == 1) {
@@ -276,12 +277,22 @@ class Quantizer {
     for (int64_t row = 0; row < x.rows; ++row) body(x.data + row * x.pitch, x.count, row * across);
   }
 
-  // For a strip that is one block high.
-  void tall_maxima(const Source& x, int64_t width, float* maxima, EncodingRoom& room) const {
-    float* const columns = width == 1 ? maxima : room.column_maxima.take(x.count);
-    std::fill_n(columns, x.count, 0.0f);
-    wide_.column_maxima(x, columns);
-    if (width != 1) call_.wide(Wide::kFloat32).block_maxima(columns, x.count, width, maxima);
+  const float* maxima_of(const Source& x, Extent block, int64_t count, EncodingRoom& room) const {
+    float* const maxima = room.maxima.take(count);
+    if (block.rows != 1) {
+      const float* const columns = room.column_maxima.take(x.count);
+      if (block.columns == 1) return columns;
+      call_.wide(Wide::kFloat32).block_maxima(columns, x.count, block.columns, maxima);
+      return maxima;
+    }
+    for_each_line(x, block.columns, [&](const char* line, int64_t length, int64_t at) {
+      if (block.columns == kWhole) {
+        maxima[at] = wide_.amax(line, length);
+      } else {
+        wide_.block_maxima(line, length, block.columns, maxima + at);
+      }
+    });
+    return maxima;
   }
 
   void search(const Source& x, Extent block, const float* maxima, uint32_t* scales,
@@ -331,11 +342,11 @@ class Quantizer {
   const int sides_;
   const Prepare prepare_;
   Output outputs_[2];
-  float multiplier_ = 1, amax_ = 0;
+  float multiplier_[kSlack] = {1}, amax_ = 0;
   Noise noise_{};
   Extent tile_;
   int64_t strip_rows_;
-  bool shares_codes_, whole_rows_ = false, copies_strips_ = false;
+  bool shares_codes_, whole_rows_ = false, reads_columns_ = false, copies_strips_ = false;
 };
 
 }  // namespace

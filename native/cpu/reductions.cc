@@ -28,7 +28,7 @@ void line_maxima(const Call& call, const Array& x, float* rows, float* columns) 
       const Rectangle strip = tile.strip(first, kStripRows);
       Source source = source_of(place(x, strip.row, strip.column), strip.rows, strip.columns);
       source.later = later_by(source, kStripRows * source.pitch);
-      if (columns) call.wide().column_maxima(source, own);
+      if (columns) call.wide().column_maxima(source, own, {});
       for (int64_t i = 0; rows && i < strip.rows; ++i) {
         const float largest = call.wide().amax(source.data + i * source.pitch, strip.columns);
         raise_to(rows[strip.row + i], largest);

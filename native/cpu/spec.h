@@ -50,7 +50,7 @@ struct Scaling {
 struct Extent {
   int64_t rows, columns;
 };
-// As the extent of a block: the whole axis. Any other is 1, 16, 32, 64 or 128.
+// As the extent of a block: the whole axis. Any other is 1, 16, 32 or 128.
 constexpr int64_t kWhole = 0;
 
 // As `Side` in scheme.py.

@@ -101,7 +101,7 @@ def _build_runner(folder, compiler, *table_flags):
     table = compile_program(
         compiler, folder / "table.o", *table_flags, "-c", SOURCES / "simd" / "table.cc"
     )
-    return compile_program(compiler, folder / "runner", "-O1", "-static", HERE / "runner.cc", table)
+    return compile_program(compiler, folder / "runner", "-Og", "-static", HERE / "runner.cc", table)
 
 
 def _neon_command(folder):

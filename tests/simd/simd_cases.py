@@ -297,7 +297,7 @@ def check_threaded():
     """Enough elements for many threads, under every recipe."""
     for name in RECIPES:
         check_repeated(name, (3, 3), "both")
-    for name in ("mx-e4m3", "channel", "nvfp4"):
+    for name in ("mx-e4m3", "channel", "128x128", "nvfp4"):
         check_repeated(name, (4, 9), "rowwise")
     Case(*RECIPES["mx-e2m1"], matrix((544, 544), WIDE[0], special=True), "swizzled", seed=5).check()
     check_measure()

@@ -84,9 +84,8 @@ FERRULE_INLINE F32 fused(F32 a, F32 b, F32 c) {
 FERRULE_INLINE U16 zero_extend(HalfBytes bytes) {
   return (U16)FERRULE_MM(cvtepu8_epi16)((Half)bytes);
 }
-FERRULE_INLINE Doubles to_doubles(F32 value) {
-  return {(F64)FERRULE_MM(cvtps_pd)((HalfFloats)low_half((Whole)value)),
-          (F64)FERRULE_MM(cvtps_pd)((HalfFloats)high_half((Whole)value))};
+FERRULE_INLINE F64 load_doubles(const float* from) {
+  return (F64)FERRULE_MM(cvtps_pd)(load<HalfFloats>(from));
 }
 
 template <bool Woven>
@@ -133,9 +132,8 @@ FERRULE_INLINE bool any(V value) {
 FERRULE_INLINE U16 zero_extend(HalfBytes bytes) {
   return (U16)zip_low<uint8_t>(U64{load<uint64_t>(&bytes), 0}, U64{});
 }
-FERRULE_INLINE Doubles to_doubles(F32 value) {
-  const auto all = __builtin_convertvector(value, Vector<double, 2 * kBytes>);
-  return {F64{all[0], all[1]}, F64{all[2], all[3]}};
+FERRULE_INLINE F64 load_doubles(const float* from) {
+  return __builtin_convertvector(load<Vector<float, kBytes / 2> >(from), F64);
 }
 template <bool Woven>
 FERRULE_INLINE HalfBytes pack_nibbles(U8 codes) {

@@ -98,22 +98,20 @@ void block_maxima_of(const void* x, int64_t count, float* maxima) {
   // Keys wait here, because a vector load straight after narrower stores would stall.
   constexpr int kBatch = 256;
   alignas(kBytes) typename B::Scalar keys[kBatch + kChunk];
-  alignas(kBytes) char padded[kStep * B::kSize];
-  for (int64_t first = 0; first < count; first += kBatch * Block, maxima += kBatch) {
-    const int64_t end = min(count, first + kBatch * Block);
+  const int64_t whole = count / kStep * kStep;
+  for (int64_t first = 0; first < whole; first += kBatch * Block) {
+    const int64_t end = min(whole, first + kBatch * Block);
     int done = 0;
     for (int64_t i = first; i < end; i += kStep, done += kBlocks) {
-      const char* from = bytes_after(x, i * B::kSize);
-      if (__builtin_expect(end - i < kStep, 0)) {
-        std::memset(padded, 0, sizeof(padded));
-        from = static_cast<char*>(std::memcpy(padded, from, (end - i) * B::kSize));
-      }
-      store(keys + done, lane_of_maxima<T, Block>(from));
+      store(keys + done, lane_of_maxima<T, Block>(bytes_after(x, i * B::kSize)));
     }
     store(keys + done, typename B::Signed{});
     for (int i = 0; i < done; i += kBytes / B::kSize) {
-      store_maxima<T, false>(maxima + i, load<typename B::Signed>(keys + i));
+      store_maxima<T, false>(maxima + first / Block + i, load<typename B::Signed>(keys + i));
     }
+  }
+  for (int64_t i = whole; i < count; i += Block) {
+    maxima[i / Block] = amax<T>(bytes_after(x, i * B::kSize), min<int64_t>(Block, count - i));
   }
 }
 
@@ -121,12 +119,12 @@ template <Wide T>
 void block_maxima(const void* x, int64_t count, int block, float* maxima) {
   if (block == 16) return block_maxima_of<T, 16>(x, count, maxima);
   if (block == 32) return block_maxima_of<T, 32>(x, count, maxima);
-  if (block == 64) return block_maxima_of<T, 64>(x, count, maxima);
+
   block_maxima_of<T, 128>(x, count, maxima);
 }
 
 template <Wide T>
-void column_maxima(const Source& source, float* maxima) {
+void column_maxima(const Source& source, float* maxima, Target copy) {
   const auto [x, pitch, rows, count, later] = source;
   using B = Bits<T>;
   using V = typename B::Signed;
@@ -138,8 +136,16 @@ void column_maxima(const Source& source, float* maxima) {
     for (int64_t row = 0; row < rows; ++row) {
       const char* from = bytes_after(x, row * pitch + at);
       if (later.address) prefetch<kAbreast * kBytes>(later, row, at);
+      V raw[kAbreast];
       FERRULE_UNROLL
-      for (int i = 0; i < kAbreast; ++i) keys[i] = max(keys[i], B::key(load<V>(from + i * kBytes)));
+      for (int i = 0; i < kAbreast; ++i) {
+        raw[i] = load<V>(from + i * kBytes);
+        keys[i] = max(keys[i], B::key(raw[i]));
+      }
+      if (!copy.data) continue;
+      FERRULE_UNROLL
+      for (int i = 0; i < kAbreast; ++i)
+        store(copy.data + row * copy.pitch + at + i * kBytes, raw[i]);
     }
     FERRULE_UNROLL
     for (int i = 0; i < kAbreast; ++i) {
@@ -149,7 +155,10 @@ void column_maxima(const Source& source, float* maxima) {
   for (; at < bytes; at += kBytes) {
     V keys{};
     for (int64_t row = 0; row < rows; ++row) {
-      keys = max(keys, B::key(load_up_to<V>(bytes_after(x, row * pitch + at), bytes - at)));
+      const char* from = bytes_after(x, row * pitch + at);
+      keys = max(keys, B::key(load_up_to<V>(from, bytes - at)));
+      if (copy.data)
+        std::memcpy(copy.data + row * copy.pitch + at, from, min<int64_t>(kBytes, bytes - at));
     }
     store_maxima<T, true>(maxima + at / B::kSize, keys);
   }

@@ -7,26 +7,18 @@
 namespace ferrule::cpu {
 namespace {
 
-inline Sums measure(const float* x, const float* y, int64_t count) {
-  // As many running sums as the widest vector has floats, so that every width adds in one order.
-  constexpr int kSums = 16, kDoubles = kFloats / 2, kVectors = kSums / kDoubles;
-  F64 signal[kVectors] = {}, noise[kVectors] = {}, worst{};
-  I32 skipped{};
+inline Sums sum_squares(const float* x, const float* y, int64_t count) {
+  // As many running sums as the widest vector has, so that every width adds in the same order.
+  constexpr int kSums = 8, kVectors = kSums / kDoubles;
+  F64 signal[kVectors] = {}, noise[kVectors] = {}, worst[kVectors] = {};
   for (int64_t i = 0; i < count; i += kSums) {
     FERRULE_UNROLL
-    for (int k = 0; k < kSums / kFloats; ++k) {
-      const I32 first = load<I32>(x + i + k * kFloats), second = load<I32>(y + i + k * kFloats);
-      const I32 skip = max(first & INT32_MAX, second & INT32_MAX) >= kInfinity;
-      const Doubles values = to_doubles((F32)(first & ~skip));
-      const Doubles others = to_doubles((F32)(second & ~skip));
-      const F64 low = values.low - others.low, high = values.high - others.high;
-      signal[2 * k] += values.low * values.low;
-      signal[2 * k + 1] += values.high * values.high;
-      noise[2 * k] += low * low;
-      noise[2 * k + 1] += high * high;
-      const auto magnitude = [](F64 value) { return (F64)((U64)value & INT64_MAX); };
-      worst = max(worst, max(magnitude(low), magnitude(high)));
-      skipped -= skip;
+    for (int k = 0; k < kVectors; ++k) {
+      const F64 value = load_doubles(x + i + k * kDoubles);
+      const F64 miss = value - load_doubles(y + i + k * kDoubles), square = miss * miss;
+      signal[k] += value * value;
+      noise[k] += square;
+      worst[k] = max(square, worst[k]);
     }
   }
   Sums total{};
@@ -34,9 +26,24 @@ inline Sums measure(const float* x, const float* y, int64_t count) {
   for (int i = 0; i < kSums; ++i) {
     total.signal += signal[i / kDoubles][i % kDoubles];
     total.noise += noise[i / kDoubles][i % kDoubles];
-    if (i < kDoubles) total.worst = max<double>(total.worst, worst[i]);
-    if (i < kFloats) total.skipped += skipped[i];
+    total.worst = max<double>(total.worst, worst[i / kDoubles][i % kDoubles]);
   }
+  // In binary floating point, the root of a rounded square is the magnitude again.
+  total.worst = __builtin_sqrt(total.worst);
+  return total;
+}
+
+inline Sums measure(float* x, float* y, int64_t count) {
+  Sums total = sum_squares(x, y, count);
+  if (total.noise <= __DBL_MAX__) return total;
+  int64_t skipped = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    if (__builtin_isfinite(x[i]) && __builtin_isfinite(y[i])) continue;
+    x[i] = y[i] = 0;
+    ++skipped;
+  }
+  total = sum_squares(x, y, count);
+  total.skipped = skipped;
   return total;
 }
 

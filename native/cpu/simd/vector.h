@@ -29,6 +29,7 @@ constexpr int kBytes = 16;
 #endif
 constexpr int kLanes = kBytes / 16;
 constexpr int kFloats = kBytes / 4;
+constexpr int kDoubles = kBytes / 8;
 constexpr int kLine = 64;
 // How far ahead a sequential read asks for memory, in bytes.
 constexpr int kReadAhead = 1024;
@@ -60,10 +61,6 @@ constexpr int kCount = sizeof(V) / sizeof(ScalarOf<V>);
 // what a zip of 16-bit values gives and what a pack undoes.
 struct Pair {
   F32 low, high;
-};
-
-struct Doubles {
-  F64 low, high;
 };
 
 template <typename V>

@@ -27,7 +27,7 @@ _ISAS: Final = ("avx512", "avx2", "neon", "portable")
 _KINDS: Final = ("cast", "current", "delayed", "mx", "blockwise", "nvfp4")
 _RULES: Final = ("", "up", "floor", "threshold", "amax", "search")
 _TENSOR_SCALES: Final = ("", "amax", "factor", "divisor")
-_BLOCKS: Final = ((1, WHOLE), *((rows, n) for n in (16, 32, 64, 128) for rows in (1, n)))
+_BLOCKS: Final = ((1, 16), (16, 16), (1, 32), (1, 128), (128, 128), (1, WHOLE))
 
 
 def _structure(**fields: Any) -> Any:
