@@ -2,6 +2,7 @@
 
 from harness import fuzz
 
+import ferrule.core.parser  # noqa: F401 (loaded now, so that it is instrumented)
 from ferrule import SignatureError
 from ferrule.core.signature import parse
 

@@ -2,12 +2,14 @@
 
 import copy
 import json
+import shutil
 
 import pytest
 from checkpoint_files import RECIPES
 from support import missing, need
 
 from ferrule import CheckpointError, checkpoint
+from ferrule.checkpoint import hub
 
 torch = need("torch")
 transformers = need("transformers")
@@ -164,6 +166,20 @@ def test_a_model_with_ignored_modules_loads(tmp_path, originals, name, recipe, p
     assert_loads_as_written(name, originals(name), tmp_path / "out")
 
 
+def test_a_checkpoint_of_mixed_formats_loads(tmp_path, originals):
+    tensors = {}
+    for recipe, part in (("nvfp4", ".mlp."), ("fp8-block", "")):
+        checkpoint.quantize(originals("llama"), tmp_path / recipe, recipe)
+        written = safetensors.load_file(tmp_path / recipe / "model.safetensors")
+        tensors |= {n: t for n, t in written.items() if (".mlp." in n) == bool(part)}
+    mixed = shutil.copytree(originals("llama"), tmp_path / "mixed")
+    safetensors.save_file(tensors, mixed / "model.safetensors")
+
+    checkpoint.convert(mixed, tmp_path / "out", CT)
+
+    assert_loads_as_written("llama", originals("llama"), tmp_path / "out")
+
+
 def test_t5_generates_and_bert_loads_without_its_head(tmp_path, originals):
     for name in ("t5", "bert"):
         checkpoint.quantize(originals(name), tmp_path / name, "mxfp8")
@@ -237,7 +253,7 @@ def test_compressed_tensors_own_checkpoints_dequantize_to_its_own_values(tmp_pat
 @torch.no_grad()
 def test_smollm2_in_mxfp8_predicts_and_chats_like_the_original(tmp_path):
     try:
-        checkpoint.open(SMOLLM)
+        folder = hub.fetch(SMOLLM)
     except CheckpointError:
         missing(f"the model {SMOLLM}")
     checkpoint.quantize(SMOLLM, tmp_path / "out", "mxfp8")
@@ -247,7 +263,9 @@ def test_smollm2_in_mxfp8_predicts_and_chats_like_the_original(tmp_path):
         question, add_generation_prompt=True, return_tensors="pt"
     )
     ours = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
-    original = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+    original = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    ours(prompt.input_ids[:, :1])  # Expands the weights.
+    torch.nn.Module.float(ours)  # Few processors multiply bfloat16 quickly.
 
     answer = ours.generate(**prompt, max_new_tokens=8, do_sample=False)
 

@@ -160,23 +160,16 @@ def test_float_scales_survive_a_cast_to_the_models_dtype(tmp_path, out, recipe, 
 
 
 @pytest.mark.parametrize("dtype", [BF16, np.float16, np.float32])
-@pytest.mark.parametrize(
-    ("recipe", "block"), [("fp8-channel", (1, 200)), ("fp8-block", (128, 128))]
-)
-def test_searched_fp8_scales_are_as_good_as_trying_them_all(tmp_path, out, dtype, recipe, block):
-    weight = noise(130, 200, dtype=dtype)
-    checkpoint.quantize(save(tmp_path / "source", {UP: weight}), out, recipe, rule="search")
+def test_searched_row_scales_are_as_good_as_trying_them_all(tmp_path, out, dtype):
+    weight = noise(40, 200, dtype=dtype)
+    checkpoint.quantize(save(tmp_path / "source", {UP: weight}), out, "fp8-channel", rule="search")
 
-    errors = (decode(load(out), UP) - weight.astype(np.float32)) ** 2
-    found = best = 0
-    for window in (np.s_[128:, : block[1]], np.s_[: block[0], : block[1]]):
-        values = weight[window].astype(np.float32)[: block[0]]
-        least = np.float32(abs(values).max() / 448)
-        scales = ((least.view(np.uint32) >> 16) + np.arange(1, 129, dtype="u4") << 16).view("f4")
-        tried = ((values / s).astype(E4M3).astype(np.float32) * s - values for s in scales)
-        best += min((error**2).sum() for error in tried)
-        found += errors[window][: block[0]].sum()
-    assert found <= 1.03 * best
+    values = weight.astype(np.float32)
+    least = (abs(values).max(1, keepdims=True) / 448).view(np.uint32) >> 16
+    scales = ((least + step << 16).view(np.float32) for step in range(1, 129))
+    tried = [(((values / s).astype(E4M3) * s - values) ** 2).sum(1) for s in scales]
+    found = ((decode(load(out), UP) - values) ** 2).sum()
+    assert found < 1.02 * np.min(tried, 0).sum() < 0.9 * tried[0].sum()
 
 
 @pytest.mark.parametrize("rule", ["search", "amax"])

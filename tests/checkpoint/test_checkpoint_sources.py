@@ -1,5 +1,6 @@
 """Folders as people have them, and files that nobody should trust."""
 
+import contextlib
 import json
 import pickle
 import zipfile
@@ -193,6 +194,39 @@ def test_shard_names_that_leave_the_folder(tmp_path, source, name):
         checkpoint.open(source)
 
 
+def corruptions(node):
+    """Copies of a JSON value, each with one part replaced by something of another kind."""
+    yield from (None, -1, 2**70, "re:(", "\ud800", [], [[]], {"a": {}})
+    parts = (
+        node.items() if isinstance(node, dict) else enumerate(node) if type(node) is list else ()
+    )
+    for key, part in parts:
+        for replacement in corruptions(part):
+            copy = node.copy()
+            copy[key] = replacement
+            yield copy
+
+
+@pytest.mark.parametrize(
+    ("recipe", "dialect"),
+    [("fp8-block", "compressed-tensors"), ("mxfp8", "mxfp8"), ("nvfp4", "modelopt")],
+)
+def test_no_value_in_a_config_gives_another_kind_of_error(tmp_path, recipe, dialect):
+    folder = tmp_path / "quantized"
+    source = save(tmp_path / "source", {Q: noise(32, 32)}, LLAMA)
+    checkpoint.quantize(source, folder, recipe, dialect=dialect)
+    outcomes = []
+
+    for config in corruptions(json.loads((folder / "config.json").read_text())):
+        (folder / "config.json").unlink()
+        (folder / "config.json").write_text(json.dumps(config))
+        with contextlib.suppress(CheckpointError):
+            outcomes.append(checkpoint.check(folder).ok)
+            checkpoint.convert(folder, tmp_path / "out", "compressed-tensors", dry_run=True)
+
+    assert any(outcomes)
+
+
 def entry(shape=(4,), offsets=(0, 4), dtype="U8"):
     return {"dtype": dtype, "shape": shape, "data_offsets": offsets}
 
@@ -213,6 +247,7 @@ HEADERS = {
     "appears twice": file_bytes(b'{"a": 1, "a": 2}'),
     "nested": file_bytes(b'{"a":' * 100_000),
     "nested more": file_bytes(b'{"a":' * 99 + b"1" + b"}" * 99),
+    "impossibly long": file_bytes({"a." * 10**6: entry()}, bytes(4)),
     "not UTF-8": file_bytes(b'{"\xff": 1}'),
     "not valid Unicode": file_bytes({"\ud800": entry()}, bytes(4)),
     "not valid JSON": file_bytes(b'{"a": ' + b"9" * 5000 + b"}"),

@@ -54,7 +54,8 @@ def as_raw(stored: Array, element: DType) -> RawArray:
 def widen(values: RawArray) -> Array:
     """float32, bfloat16 or float16 as a NumPy float32 array."""
     if values.dtype.name == "bfloat16":
-        return np.left_shift(values.bits, 16, dtype=np.uint32).view(np.float32)
+        shifted: Array = np.left_shift(values.bits, 16, dtype=np.uint32)
+        return shifted.view(np.float32)
     return values.bits.view(values.dtype.name).astype(np.float32, copy=False)
 
 
@@ -104,24 +105,14 @@ def encode(
         given, overall = (known,), widen(multiplier if divides else scale)
     scales = np.empty(form.grid(rows, columns), np.float32 if form.scale == "float" else np.uint8)
     quantize(values, *given, out=(data, RawArray(scales, scheme.stored_scale)))
-    if form.scale == "float" and choice.rule == "search":
+    if form.block == PER_ROW and choice.rule == "search":
         wide = widen(values)
-        scales = best_scales(wide, scales, form, values.dtype.name, choice.scale_dtype)
-        _cast_with(wide, scales, form, data, buffers)
+        scales = best_scales(wide, scales, values.dtype.name, choice.scale_dtype)
+        scaled = as_raw(buffers.take("result", wide.nbytes).reshape(rows, -1), FLOAT32)
+        with np.errstate(all="ignore"):
+            np.divide(wide, scales, out=widen(scaled))
+        kernel_for(Quantize(Scheme("cast", form.element), "rowwise", "compact"))(scaled, out=data)
     return Coded(form, codes, scales, overall, divides)
-
-
-def _cast_with(
-    values: Array, scales: Array, form: Format, data: RawArray, buffers: Buffers
-) -> None:
-    rows, columns = values.shape
-    if form.block[1]:
-        scales = repeat_scales(scales, form, (1, 1), (rows, columns))
-    scaled = buffers.take("result", values.nbytes).view(np.float32).reshape(rows, columns)
-    with np.errstate(all="ignore"):
-        np.divide(values, scales, out=scaled)
-    cast = kernel_for(Quantize(Scheme("cast", form.element), "rowwise", "compact"))
-    cast(RawArray(scaled, FLOAT32), out=data)
 
 
 def decode(coded: Coded, element: DType, buffers: Buffers, purpose: str) -> RawArray:

@@ -84,7 +84,6 @@ _NAMES = {form: name for name, form in RECIPES.items()}
 #: The rules that choose a block's scale. The first, the default, gave the least KL divergence.
 RULES = {
     FP8_CHANNEL: ("search", "amax"),
-    FP8_BLOCK: ("amax", "search"),
     MXFP8: ("up", "floor", "threshold", "search"),
     MXFP4: ("threshold", "up", "floor", "search"),
     NVFP4: ("search", "amax"),

@@ -16,6 +16,7 @@ from ferrule.core.dtypes import DType, dtype
 from ferrule.core.errors import CheckpointError, Code, DTypeError
 
 _LENGTH_BYTES = 8
+_MAX_NAME = 2048
 _MAX_RANK = 32
 _MAX_ELEMENTS = 1 << 48
 
@@ -113,6 +114,8 @@ def _parse_entry(name: str, entry: Any, path: Path, base: int) -> Stored:
     def malformed(problem: str) -> CheckpointError:
         return CheckpointError(f"{path}: tensor {name!r} {problem}")
 
+    if len(name) > _MAX_NAME:
+        raise CheckpointError(f"{path}: the name of tensor {name[:40]!r}... is impossibly long")
     if not _is_text(name):
         raise malformed("has a name that is not valid Unicode")
     if not isinstance(entry, dict):

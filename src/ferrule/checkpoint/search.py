@@ -1,7 +1,7 @@
-"""Chooses each FP8 block's float scale for the least squared error.
+"""Chooses each FP8 row's scale for the least squared error.
 
 Rounding to FP8 changes a value by a fraction that depends only on the significands of the value
-and of the scale. So a block's energy, summed by significand, prices all scales in one product.
+and of the scale. So a row's energy, summed by significand, prices all scales in one product.
 """
 
 from __future__ import annotations
@@ -11,7 +11,6 @@ import functools
 import numpy as np
 
 from ferrule.checkpoint.files import Array
-from ferrule.checkpoint.formats import Format
 
 #: The significands of bfloat16. Values are sorted by them, and each is tried as a scale's.
 _BINS = 128
@@ -19,15 +18,15 @@ _SHIFT = 16
 # Energies and errors are whole numbers up to this, so that their products add up exactly in
 # float32, and every machine makes the same choice.
 _UNITS = 4000
-# With more blocks in one product, BLAS wakes its threads, and they spin beside ours.
+# With more rows in one product, BLAS wakes its threads, and they spin beside ours.
 _BATCH = 16
-_CHUNK_ELEMENTS = 1 << 15
+_CHUNK_ELEMENTS = 1 << 15  # Stays in the cache.
 
 
-def best_scales(values: Array, least: Array, form: Format, source: str, scale_dtype: str) -> Array:
-    """For each block, the best scale from its `least`, which saturates nothing, to twice that."""
-    energy = _energy(values, form, least.shape)
+def best_scales(values: Array, least: Array, source: str, scale_dtype: str) -> Array:
+    """For each row, the best scale from its `least`, which saturates nothing, to twice that."""
     with np.errstate(all="ignore"):
+        energy = _energy(values)
         shares = np.zeros((-(-len(energy) // _BATCH), _BATCH, _BINS), np.float32)
         energy *= _UNITS / energy.sum(1, keepdims=True)
         np.rint(energy, out=shares.reshape(-1, _BINS)[: len(energy)])
@@ -36,27 +35,22 @@ def best_scales(values: Array, least: Array, form: Format, source: str, scale_dt
         found = (least.view(np.uint32) & 0xFF800000 | significands).view(np.float32)
         found = np.where(found < least, 2 * found, found)
         survives = found.astype(np.float16) == found if scale_dtype == "float16" else True
-    # Far from 1, energies leave float32's range; and a block of zeros has none.
+    # Far from 1, energies leave float32's range; and a row of zeros has none.
     is_sound = np.isfinite(errors[:, 0]).reshape(least.shape) & (least > 2.0**-60)
     return np.where(survives & is_sound, found, least)
 
 
-def _energy(values: Array, form: Format, grid: tuple[int, ...]) -> Array:
-    """The sum of squares for each block and significand."""
+def _energy(values: Array) -> Array:
+    """The sum of squares for each row and significand."""
     rows, columns = values.shape
-    height, width = form.block[0] or rows, form.block[1] or columns
-    energy = np.zeros((grid[0], grid[1] * _BINS))
-    # A chunk stays in the cache. It is whole blocks of one row, or part of one band of blocks.
-    step = min(1 << max(_CHUNK_ELEMENTS // columns, 1).bit_length() - 1, 128)
-    firsts = np.arange(step)[:, None] // height * grid[1] + np.arange(columns) // width
-    firsts *= _BINS
+    energy = np.empty((rows, _BINS))
+    step = max(_CHUNK_ELEMENTS // columns, 1)
+    firsts = np.arange(step)[:, None] * _BINS
     for top in range(0, rows, step):
-        chunk = values[top : top + step]
+        chunk, sums = values[top : top + step], energy[top : top + step].reshape(-1)
         bins = firsts[: len(chunk)] + (chunk.view(np.uint32) >> _SHIFT & _BINS - 1)
-        sums = energy[top // height : (top + len(chunk) - 1) // height + 1].reshape(-1)
-        with np.errstate(all="ignore"):
-            sums += np.bincount(bins.reshape(-1), np.square(chunk).reshape(-1), sums.size)
-    return energy.reshape(-1, _BINS)
+        sums[:] = np.bincount(bins.reshape(-1), np.square(chunk).reshape(-1), sums.size)
+    return energy
 
 
 @functools.cache

@@ -195,7 +195,8 @@ def _read_format(weights: Any) -> Format:
         if bits == 8 and strategy in ("tensor", "channel", None):
             return FP8_CHANNEL if strategy == "channel" else FP8
     raise CheckpointError(
-        f"the weights are {bits}-bit {weights.get('type', 'int')} by {strategy}; "
+        f"the weights have num_bits {bits!r:.20}, type {weights.get('type', 'int')!r:.20}, "
+        f"strategy {strategy!r:.20} and group_size {size!r:.20}; "
         "Ferrule reads symmetric FP8 and FP4",
         code=Code.UNIMPLEMENTED,
     )
