@@ -1,6 +1,7 @@
 """Quantizing a DTensor gives the bits that one device gives."""
 
 import os
+import time
 
 import numpy as np
 import pytest
@@ -151,6 +152,7 @@ def test_a_rank_that_dies_gives_the_other_an_error():
     x = put(varied(4, 32), Shard(0))
     torch.distributed.barrier()
     if torch.distributed.get_rank() == 1:
+        time.sleep(0.3)  # So that the other is past what came before.
         os._exit(1)
     with pytest.raises(ferrule.Error, match="amax: a rank was lost"):
         ferrule.quantize(x, "nvfp4")

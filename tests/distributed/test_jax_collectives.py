@@ -1,6 +1,8 @@
 """The collectives along mesh axes: on 8 host devices, and on two processes with 2 each."""
 
+import os
 import re
+import time
 
 import numpy as np
 import pytest
@@ -165,3 +167,14 @@ def test_along_the_named_axis_of_a_vmap():
     tensors = gaussians(2, 4, 32)
     found = jax.vmap(lambda x: all_reduce(x, "nvfp4", "i"), axis_name="i")(np.stack(tensors))
     assert_within_bound(found[1], tensors, "nvfp4", requantized=True)
+
+
+@on_ranks("jax", 2, dying=[1])
+def test_a_process_that_dies_gives_the_other_an_error():
+    function, x = mapped(lambda x: all_reduce(x, "mxfp8", AXES), varied(4, 32))
+    jax.block_until_ready(function(x))
+    if jax.process_index() == 1:
+        time.sleep(0.3)  # So that the other is past what came before.
+        os._exit(1)
+    with pytest.raises(Exception, match="Gloo"):
+        jax.block_until_ready(function(x))

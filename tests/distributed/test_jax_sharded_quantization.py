@@ -96,7 +96,7 @@ def test_fake_quantize_under_vmap_and_grad(kind):
             assert_array_equal(dx, np.full_like(values, 2))
             assert_array_equal(np.ravel(y), np.ravel([pair[0] for pair in expected]))
             assert_array_equal(np.ravel(amax), np.ravel([pair[1] for pair in expected]))
-        with pytest.raises(ferrule.Error, match="no vjp.*fake_quantize"):
+        with pytest.raises(ferrule.Error, match=r"no vjp.*fake_quantize"):
             jax.eval_shape(jax.grad(lambda x: ferrule.quantize(x, "mxfp8").dequantize().sum()), x)
 
 
