@@ -13,7 +13,7 @@ from support import ROOT, missing, need, run_python
 
 import ferrule
 
-HEAVY = {"torch", "jax", "jaxlib", "paddle", "tvm_ffi", "ml_dtypes", "triton", "typer", "rich"}
+HEAVY = {"torch", "jax", "jaxlib", "paddle", "tvm_ffi", "ml_dtypes", "triton", "rich"}
 
 
 def listed_names():

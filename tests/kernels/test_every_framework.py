@@ -1,5 +1,6 @@
 """One suite over all adapters, eager and compiled."""
 
+import contextlib
 import itertools
 
 import numpy as np
@@ -26,6 +27,20 @@ X, W = random(2, 3, 4), random(4)
 @pytest.fixture(params=MODES)
 def host(request):
     return driver_for(request.param)
+
+
+@pytest.fixture
+def failing(capfd):
+    """Expects a failure that says `text`. A static Paddle program prints it instead of raising it."""
+
+    @contextlib.contextmanager
+    def expect(text):
+        with pytest.raises(Exception) as caught:
+            yield caught
+        printed = capfd.readouterr().err if caught.type is SystemError else ""
+        assert text in str(caught.value) + printed
+
+    return expect
 
 
 @pytest.fixture(params=MODES[1:])
@@ -121,10 +136,10 @@ def test_arguments_that_disagree_on_a_dim_never_reach_the_kernel(host):
     assert not entered
 
 
-def test_a_failing_kernel_raises_in_the_caller_and_the_next_call_works(host):
+def test_a_failing_kernel_raises_in_the_caller_and_the_next_call_works(host, failing):
     function = host.run(lambda x: positive(x))
 
-    with pytest.raises(Exception, match="x is negative") as caught:
+    with failing("x is negative") as caught:
         host.numpy(function(host.array(-abs(W) - 1)))
 
     if host.name == "jax":
@@ -134,18 +149,18 @@ def test_a_failing_kernel_raises_in_the_caller_and_the_next_call_works(host):
     assert_array_equal(host.numpy(function(host.array(abs(W)))), abs(W))
 
 
-def test_a_python_exception_reaches_the_caller(host):
+def test_a_python_exception_reaches_the_caller(host, failing):
     kernel = declare("(x: float32[n]) -> (y: float32[n])", lambda x, y: {}["lost key"])
 
-    with pytest.raises(Exception, match="lost key"):
+    with failing("lost key"):
         host.numpy(host.run(lambda x: kernel(x))(host.array(W)))
 
 
-def test_a_python_kernel_cannot_write_its_input(host):
+def test_a_python_kernel_cannot_write_its_input(host, failing):
     kernel = declare("(x: float32[n]) -> (y: float32[n])", lambda x, y: x.fill(0))
     x = host.array(W)
 
-    with pytest.raises(Exception, match="read-only"):
+    with failing("read-only"):
         host.numpy(host.run(lambda x: kernel(x))(x))
 
     assert_array_equal(host.numpy(x), W)
@@ -160,10 +175,9 @@ def test_subnormals_survive(host):
 
 
 def test_gradients_come_from_the_vjp(learner):
-    weights = learner.array(random(2, 3, 4, seed=1))
-    loss = learner.run(lambda x, w: (affine(x, w, 1.0) * weights).sum())
+    loss = learner.run(lambda x, w, weights: (affine(x, w, 1.0) * weights).sum())
 
-    dx, dw = learner.gradients(loss, learner.array(X), learner.array(W))
+    dx, dw, _ = learner.gradients(loss, *map(learner.array, (X, W, random(2, 3, 4, seed=1))))
 
     assert_array_equal(learner.numpy(dx), random(2, 3, 4, seed=1) * W)
     assert_array_equal(learner.numpy(dw), (random(2, 3, 4, seed=1) * X).sum((0, 1)))
@@ -185,19 +199,19 @@ def test_an_unused_output_has_a_cotangent_of_zeros_and_an_integer_one_none(learn
     assert_array_equal(learner.numpy(dx), [3] * 4)
 
 
-def test_a_gradient_with_no_vjp_is_an_error_and_never_zeros(learner):
+def test_a_gradient_with_no_vjp_is_an_error_and_never_zeros(learner, failing):
     loss = learner.run(lambda x: (copy(x) + x).sum())
 
-    with pytest.raises(Exception, match="copy: the kernel has no vjp"):
+    with failing("copy: the kernel has no vjp"):
         learner.gradients(loss, learner.array(W))
 
 
-def test_a_vjp_of_the_wrong_shape_is_refused(learner):
+def test_a_vjp_of_the_wrong_shape_is_refused(learner, failing):
     kernel = declare(AFFINE, python_affine)
     kernel.vjp(lambda inputs, outputs, cotangents: (cotangents[0], cotangents[0]))
     loss = learner.run(lambda x, w: kernel(x, w).sum())
 
-    with pytest.raises(Exception, match="shape of the gradient of w is expected"):
+    with failing("shape of the gradient of w is expected"):
         learner.gradients(loss, learner.array(X), learner.array(W))
 
 
