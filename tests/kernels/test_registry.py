@@ -61,7 +61,7 @@ def test_cudnn_falls_back_to_cuda(kernel):
 
 
 def test_with_no_match_the_error_lists_what_exists(kernel):
-    with pytest.raises(ferrule.DeviceError, match="no implementation for cpu.*it has none"):
+    with pytest.raises(ferrule.DeviceError, match=r"no implementation for cpu.*it has none"):
         kernel(X)
     kernel.implement(answering(1), dtypes="int8")
     with pytest.raises(ferrule.DTypeError, match=r"T = float32; it has cpu where T in \{int8\}"):
