@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import importlib
+import itertools
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any, Final
+from typing import Any, ClassVar, Final
 
 #: An object's arrays by attribute name, and a string that holds all else.
 Flatten = Callable[[Any], tuple[dict[str, Any], str]]
@@ -21,13 +22,29 @@ class Node:
 
 def register(cls: type, flatten: Flatten, unflatten: Unflatten) -> None:
     for name, tell in (("jax", _tell_jax), ("torch", _tell_torch), ("paddle", _tell_paddle)):
-        action = functools.partial(tell, cls, flatten, unflatten)
+        _WAITING.setdefault(name, []).append(functools.partial(tell, cls, flatten, unflatten))
         if sys.modules.get(name) is not None:
-            action(importlib.import_module(name))  # Waits for another thread's import to end.
-            continue
-        _WAITING.setdefault(name, []).append(action)
-        if _Watcher not in sys.meta_path:
+            _introduce(name, importlib.import_module(name))  # Waits for another thread's import.
+        if name in _WAITING and _Watcher not in sys.meta_path:
             sys.meta_path.insert(0, _Watcher)
+
+
+def _introduce(name: str, module: ModuleType) -> None:
+    """It may run inside the program's own import statement, so it must not raise."""
+    if not hasattr(module, "Array" if name == "jax" else "Tensor"):
+        return  # Some other module of that name.
+    for action in _WAITING.pop(name, ()):
+        try:
+            action(module)
+        except Exception as error:
+            import logging
+
+            logging.getLogger("ferrule").warning(
+                "ferrule: with this version of %s, do not pass a Quantized or a DelayedState "
+                "into or out of a compiled function (%r)",
+                name,
+                error,
+            )
 
 
 def _flatteners(flatten: Flatten, make_key: Callable[[str], Any]) -> tuple[Any, Any]:
@@ -73,11 +90,14 @@ def _tell_paddle(cls: type, flatten: Flatten, unflatten: Unflatten, paddle: Any)
     }
 
     def extended(theirs: Any, own: Any) -> Any:
-        return lambda value, *rest: (own if type(value) is cls else theirs)(value, *rest)
+        @functools.wraps(theirs)
+        def step(*args: Any, **kwargs: Any) -> Any:
+            return (own if args and type(args[0]) is cls else theirs)(*args, **kwargs)
 
-    if all(hasattr(walker, name) for name in ours):
-        for name, own in ours.items():
-            setattr(walker, name, extended(getattr(walker, name), own))
+        return step
+
+    # All three or none, should a version lack one.
+    vars(walker).update({name: extended(getattr(walker, name), own) for name, own in ours.items()})
 
 
 _WAITING: Final[dict[str, list[Callable[[ModuleType], None]]]] = {}
@@ -86,20 +106,29 @@ _WAITING: Final[dict[str, list[Callable[[ModuleType], None]]]] = {}
 class _Watcher:
     """A finder that finds nothing itself. Python has no other way to hear of an import."""
 
+    #: A finder that we ask may ask all others in turn. Python's import lock guards this.
+    _asking: ClassVar[set[str]] = set()
+
     @classmethod
     def find_spec(cls, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in _WAITING:
+        if name not in _WAITING or name in cls._asking:
             return None
-        for finder in sys.meta_path[sys.meta_path.index(cls) + 1 :]:
-            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
-            if spec is not None:
-                spec.loader = spec.loader and _Loader(spec.loader)  # type: ignore[assignment]
-                return spec
-        return None
+        cls._asking.add(name)
+        try:
+            later: Any = itertools.dropwhile(lambda finder: finder is not cls, sys.meta_path)
+            specs = (f.find_spec(name, path, target) for f in later if hasattr(f, "find_spec"))
+            spec: Any = next(filter(None, specs), None)
+        finally:
+            cls._asking.discard(name)
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            spec.loader = _Loader(spec.loader)
+        return spec  # type: ignore[no-any-return]
 
 
 class _Loader:
     """Stands in for a framework's loader until its module starts to run."""
+
+    _loader: Any = None  # copy and pickle look for attributes before they restore this one.
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader
@@ -110,5 +139,4 @@ class _Loader:
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        for action in _WAITING.pop(module.__name__, ()):
-            action(module)
+        _introduce(module.__name__, module)
