@@ -18,6 +18,7 @@ from ferrule.kernels.registry import lookup
 from ferrule.quant.arrays import as_float32, beside, one_float
 from ferrule.quant.declare import kernel_for
 from ferrule.quant.delayed import DelayedState
+from ferrule.quant.modes import MODES, modes_of
 from ferrule.quant.scheme import E2M1, E2M3, E3M2, E4M3, E5M2, WHOLE, WIDE, Scheme
 from ferrule.quant.shapes import product
 from ferrule.quant.static import choose, choose_dtype, constant, either, is_integer, refuse, static
@@ -25,7 +26,6 @@ from ferrule.quant.variants import DelayedUpdate, TensorScale
 
 _FP8: Final = (E4M3, E5M2)
 _ELEMENTS: Final = (*_FP8, E2M3, E3M2, E2M1)
-_NVTE_INVALID: Final = 100
 
 
 class Recipe:
@@ -373,30 +373,14 @@ def label_of(key: str) -> str:
     return next((name for name, known in PRESETS.items() if known == recipe), repr(recipe))
 
 
-#: `JAXX_Scaling_Mode` and `NVTEScalingMode`, by kind and block.
-_MODES: Final[dict[tuple[str, tuple[int, int]], tuple[int | None, int]]] = {
-    ("cast", (WHOLE, WHOLE)): (0, 0),
-    ("delayed", (WHOLE, WHOLE)): (1, 0),
-    ("mx", (1, 32)): (2, 1),
-    ("current", (WHOLE, WHOLE)): (3, 0),
-    ("nvfp4", (1, 16)): (4, 4),
-    ("nvfp4", (16, 16)): (5, 4),
-    ("blockwise", (1, 128)): (None, 2),
-    ("blockwise", (128, 128)): (None, 3),
-}
-
-
 @static
 def _modes(key: str) -> tuple[int | None, int]:
-    scheme = scheme_of(key)
-    if scheme.kind == "mx" and scheme.element not in _FP8:
-        return None, _NVTE_INVALID
-    return _MODES.get((scheme.kind, scheme.block), (None, _NVTE_INVALID))
+    return modes_of(scheme_of(key))
 
 
 def from_scaling_mode(mode: int, element: Any = None) -> Recipe:
     """The recipe with this `JAXX_Scaling_Mode`. The element is E4M3 by default; NVFP4's is E2M1."""
-    known = {number: found for found, (number, _) in _MODES.items() if number is not None}
+    known = {number: found for found, (number, _) in MODES.items() if number is not None}
     kind, block = known[_integer("from_scaling_mode: mode", mode, 0, len(known) - 1)]
     allowed = {"cast": _ELEMENTS, "nvfp4": (E2M1,)}.get(kind, _FP8)
     what = f"from_scaling_mode: the element of mode {mode}"
