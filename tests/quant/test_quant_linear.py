@@ -85,6 +85,28 @@ def test_float32_weights_get_float32_gradients_beside_bfloat16(framework):
 
 
 @both_frameworks
+def test_float16_weights_do_not_narrow_the_operands_of_their_gradient(framework):
+    x, dy = put(X * 2**20, framework), put(DY * 2**-26, framework)
+    w = put(W.astype(np.float16), framework)
+    if framework == "jax":
+        (dw,) = need("jax").vjp(lambda w: ferrule.linear(x, w, "mxfp8"), w)[1](dy)
+    else:
+        (dw,) = need("torch").autograd.grad(ferrule.linear(x, w.requires_grad_(), "mxfp8"), w, dy)
+    assert dw.dtype == w.dtype
+    assert_close([dw], [products(MX("e4m3"), MX("e4m3"))[2] / 64], 1e-3)
+
+
+def test_autocast_reaches_the_forward_matmul_but_not_the_quantization():
+    torch, dy = need("torch"), DY.astype(ml_dtypes.bfloat16)
+    layer = torch.autocast("cpu")(lambda x, w: ferrule.linear(x, w, "mxfp8"))
+    found = forward_and_backward(layer, "torch", dy=dy)
+    wanted = products(MX("e4m3"), MX("e4m3"), dy=dy)
+    assert [array.dtype for array in found] == [torch.bfloat16, torch.float32, torch.float32]
+    assert_close(found[:1], wanted[:1], 2**-8)
+    assert_close(found[1:], wanted[1:])
+
+
+@both_frameworks
 def test_only_the_gradient_of_w_needs_whole_blocks_of_rows(framework):
     x, w, dy = (put(array, framework) for array in (X[0, :5], W, DY[0, :5]))
     (dx,) = gradients(lambda x: (ferrule.linear(x, w, "mxfp8") * dy).sum(), framework, x)

@@ -25,7 +25,8 @@ def linear(
     Each operand of the forward product and of the two backward ones is quantized along the axis
     that the product contracts, and dequantized for the framework's matmul. The incoming gradient
     takes `grad_recipe`, by default `recipe`, and is rounded stochastically if there is a `seed`.
-    The result has the type of `x`, and each gradient that of its argument.
+    The result has the type of `x`, or that of `torch.autocast`, and each gradient that of its
+    argument.
     """
     adapter, other = adapter_for(x, "linear: x"), adapter_for(w, "linear: w")
     if adapter.name not in ("torch", "jax"):

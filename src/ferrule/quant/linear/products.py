@@ -37,6 +37,10 @@ def backward(x: Any, w: Any, dy: Any, seed: Any, options: Options) -> tuple[Any,
         right = _quantized("w", w, recipe, "colwise").dequantize(x_dtype)
         dx = by_rows.dequantize(x_dtype) @ right
     if x is not None:
-        right = _quantized("x", x, recipe, "colwise").dequantize(w_dtype)
-        dw = by_columns.dequantize(w_dtype).T @ right
+        # Both operands have the range of x's type, which a float16 w lacks.
+        dtype = w_dtype if w_dtype == x_dtype else "float32"
+        right = _quantized("x", x, recipe, "colwise").dequantize(dtype)
+        dw = by_columns.dequantize(dtype).T @ right
+        if dtype != w_dtype and hasattr(dw, "astype"):  # PyTorch's autograd casts it itself.
+            dw = dw.astype(w_dtype)
     return dx, dw
