@@ -156,6 +156,8 @@ REFUSALS = [
     (lambda: DELAYED.init()[0], ShapeError, "init(count) makes a batch"),
     (lambda: scale_shape((64, 100), "mxfp8"), ShapeError, "100 is not a multiple of 32"),
     (lambda: scale_shape((-32, 32), "mxfp8"), ShapeError, "integers of 0 or more"),
+    (lambda: scale_shape((None, 32), "mxfp8"), ShapeError, "but got (None, 32)"),
+    (lambda: scale_shape(32, "mxfp8"), ShapeError, "expected to be a sequence"),
     (lambda: scale_shape((32, 32), "mxfp8", "both"), Error, "'rowwise' or 'colwise'"),
     (lambda: from_parts(X, BYTES[:, :2], "mxfp8"), DTypeError, "data is expected to be float8_e4"),
     (lambda: from_parts(BYTES, X[:, :2], "mxfp8"), DTypeError, "scale is expected to be float8_e8"),

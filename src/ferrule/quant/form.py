@@ -148,8 +148,10 @@ def scale_shape(
     flatten_axis: int = -1,
 ) -> tuple[int, ...]:
     """The shape of `quantize(x, ...).scale` for an `x` of this shape; (0,) for `Cast`."""
+    if not hasattr(shape, "__iter__"):
+        refuse(ShapeError, f"scale_shape: shape is expected to be a sequence, but got {shape}")
     sizes = tuple([int(size) if isinstance(size, np.integer) else size for size in shape])
-    if any(isinstance(size, (float, str)) or size < 0 for size in sizes):
+    if any(size is None or isinstance(size, (float, str)) or size < 0 for size in sizes):
         refuse(ShapeError, f"scale_shape: sizes are integers of 0 or more, but got {sizes}")
     options = constant(layout), scale_layout, constant(flatten_axis)
     form = _form_for_shape(key_of(recipe), *options, len(sizes))
