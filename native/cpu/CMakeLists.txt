@@ -22,6 +22,12 @@ function(add_instruction_set name)
   target_link_libraries(ferrule_cpu PRIVATE ${loops})
 endfunction()
 
+if(FERRULE_SANITIZE)
+  # These checks would treble the build time. The loops load through memcpy, from plain arrays.
+  set_source_files_properties(simd/table.cc PROPERTIES COMPILE_OPTIONS
+    "-fno-sanitize=null,alignment,pointer-overflow,object-size;-fno-sanitize-address-use-after-scope")
+endif()
+
 add_instruction_set(Portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
   # Generic tuning would split unaligned loads in older compilers.

@@ -7,7 +7,7 @@ namespace {
 
 // Swizzled scales come in tiles of 128 rows by 4 columns.
 constexpr int64_t kTileRows = 128, kTileColumns = 4, kTileBytes = kTileRows * kTileColumns;
-constexpr int64_t kShortLine = 16;
+constexpr int64_t kShortLine = 32;
 
 thread_local Buffer<char> transposed_lines;
 
@@ -20,10 +20,11 @@ void move_bytes(char* stored, char* line, int64_t bytes) {
 template <bool Write>
 __attribute__((always_inline)) inline void move_line(char* stored, char* line, int64_t bytes) {
   if (bytes > kShortLine) return move_bytes<Write>(stored, line, bytes);
-  const auto both_ends = [&](int64_t piece) {
+  const auto both_ends = [&](int64_t piece) __attribute__((always_inline)) {
     move_bytes<Write>(stored, line, piece);
     move_bytes<Write>(stored + bytes - piece, line + bytes - piece, piece);
   };
+  if (bytes >= 16) return both_ends(16);
   if (bytes >= 8) return both_ends(8);
   if (bytes >= 4) return both_ends(4);
   if (bytes >= 2) return both_ends(2);

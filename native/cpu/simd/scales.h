@@ -29,6 +29,7 @@ class MxScales {
     return least > 1 << 22 ? min((least + 0x7FFFFF) >> 23, splat<I32>(kLastCode)) : 0;
   }
   FERRULE_INLINE F32 multiplier(I32 code) const { return e8m0_value(254 - code); }
+  FERRULE_INLINE F32 default_multiplier(F32 amax) const { return multiplier(code(amax)); }
   FERRULE_INLINE F32 factor(I32 code) const { return code == 255 ? kQuietNan : e8m0_value(code); }
 
  private:
@@ -47,8 +48,10 @@ class Nvfp4Scales {
         reciprocal_(1 / (scaling.element.max * scaling.scale_element.max)) {}
 
   FERRULE_INLINE I32 code(F32 amax) const { return rounder_.code(amax * scaling_.to_scale); }
-  FERRULE_INLINE F32 multiplier(I32 code) const {
-    return min(1 / (rounder_.value_of(code) * scaling_.global_scale), splat<F32>(kLargest));
+  FERRULE_INLINE F32 multiplier(I32 code) const { return multiplier_of(rounder_.value_of(code)); }
+  // The same as from the block's code, in fewer steps.
+  FERRULE_INLINE F32 default_multiplier(F32 amax) const {
+    return multiplier_of(rounder_.value(amax * scaling_.to_scale));
   }
   FERRULE_INLINE F32 factor(I32 code) const {
     const I32 magnitude = code & 0x7F;
@@ -60,6 +63,10 @@ class Nvfp4Scales {
   }
 
  private:
+  FERRULE_INLINE F32 multiplier_of(F32 scale) const {
+    return (F32)min((I32)(1 / (scale * scaling_.global_scale)), (I32)splat<F32>(kLargest));
+  }
+
   Scaling scaling_;
   Rounder rounder_;
   float reciprocal_;
@@ -104,9 +111,8 @@ void choose_byte_scales(const Scaling& scaling, const float* maxima, int64_t cou
   const Scales format(scaling);
   for (int64_t i = 0; i < count; i += kFloats) {
     const F32 amax = load<F32>(maxima + i);
-    const I32 code = format.code(amax);
-    store(scales + i, code);
-    store(multipliers + i, unless_empty(format.multiplier(code), amax));
+    store(scales + i, format.code(amax));
+    store(multipliers + i, unless_empty(format.default_multiplier(amax), amax));
   }
 }
 

@@ -263,14 +263,15 @@ inline Shortcut prepare_decoding(const Element& element, const float* factors, i
     const I32 bits = weave(load<I32>(factors + i));
     const F32 factor = is_moderate(bits) ? (F32)bits : 1;
     const I32 first = round_to_bfloat16(factor);
-    const auto four = [&](int from) FERRULE_INLINED {
-      I32 entries{};
-      for (int k = max(from, 1); k < min(from + 4, significands); ++k) {
-        entries |= (round_to_bfloat16(factor * (1 + k * spacing)) - first) << (k % 4 * 8 + 1);
-      }
-      return entries;
+    const auto entry = [&](int k) FERRULE_INLINED {
+      return (round_to_bfloat16(factor * (1 + k * spacing)) - first) << (k % 4 * 8 + 1);
     };
-    const I32 low = four(0), high = four(4);
+    const auto four = [&](int k) FERRULE_INLINED {
+      return entry(k) | entry(k + 1) | entry(k + 2) | entry(k + 3);
+    };
+    // E2M1 has small blocks, and only one significand besides 1.
+    const I32 low = significands == 2 ? entry(1) : four(0),
+              high = significands > 4 ? four(4) : I32{};
     store(tables + i, zip_low<int32_t>(low, high));
     store(tables + i + kFloats / 2, zip_high<int32_t>(low, high));
   }
