@@ -100,10 +100,17 @@ def test_a_result_with_storage_is_written_straight_to_the_output(vmfb, addresses
 
 
 def test_an_input_that_the_module_reuses_is_never_written(vmfb):
-    put, x = ferrule.iree(vmfb, "put"), aligned(np.zeros(16, np.float32))
+    put, x = ferrule.iree(vmfb, "put", share=True), aligned(np.zeros(16, np.float32))
     # The first call stores what is there already, so comparing values would miss the write.
     for value in (0, 5, 6):
         assert put(x, np.int32([[3]]), np.float32([value]))[3] == value
+        assert not x.any()
+
+
+def test_by_default_a_write_for_some_data_alone_does_not_reach_the_input(vmfb):
+    put, x = ferrule.iree(vmfb, "put_if"), aligned(np.zeros(16, np.float32))
+    for wanted in (0, 1):
+        assert put(wanted, x, np.int32([[3]]), np.float32([5]))[3] == 5 * wanted
         assert not x.any()
 
 

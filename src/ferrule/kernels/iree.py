@@ -67,13 +67,14 @@ def _declare(name: str, slot: Slot) -> str:
 
 
 def iree(
-    vmfb: bytes | str | os.PathLike[str], function: str, *, share: bool = True
+    vmfb: bytes | str | os.PathLike[str], function: str, *, share: bool = False
 ) -> IreeFunction:
     """`function` of a module compiled for the CPU; `vmfb` is its bytes or its path.
 
     The function takes the kernel's arguments, and returns its `mut` arrays and then its outputs.
-    Inputs aligned to 64 bytes are shared, except those that the first call shows it to write to.
-    Pass `share=False` if it writes to an input only on some calls.
+    Inputs are copied, because a module may overwrite one and does not record it. `share=True`
+    promises that it writes to the same inputs whatever the data: those that the first call leaves
+    alone are then shared where they are aligned to 64 bytes.
     """
     if isinstance(vmfb, str | os.PathLike):
         try:
