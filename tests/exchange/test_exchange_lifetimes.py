@@ -223,3 +223,11 @@ def test_python_exits_cleanly_with_live_arrays_and_a_busy_daemon_thread():
         print("done")
     """
     assert run_python(source, timeout=120) == "done\n"
+
+
+@pytest.mark.parametrize("size", [0, 60])
+def test_a_torch_tensor_whose_storage_was_cut_is_refused(size):
+    x = need("torch").ones(16)[4:]
+    x.untyped_storage().resize_(size)
+    with pytest.raises(ferrule.Error, match="freed or shrunk"):
+        ferrule.to(x, "numpy")

@@ -55,6 +55,10 @@ def read(x: Any, copy: bool | None) -> View:
         may_copy(copy, "torch has yet to apply a conjugation or a sign to it")
         x = x.resolve_conj().resolve_neg()
     view = dlpack.ask(x)
+    # DLPack would describe memory that is gone, as it is for a parameter that FSDP has resharded.
+    items = x.storage_offset() + sum((n - 1) * s for n, s in zip(x.shape, x.stride(), strict=True))
+    if x.numel() and x.untyped_storage().nbytes() <= items * x.element_size():
+        raise Error("the tensor's storage was freed or shrunk", code=Code.FAILED_PRECONDITION)
     if view.device is CPU and not copy:
         # As for any NumPy view, torch then refuses a resize that would free the memory.
         x.view(_BITS.get(element.itemsize, x.dtype)).numpy()
