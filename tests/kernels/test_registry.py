@@ -21,6 +21,15 @@ def answering(number):
     return lambda x, y: y.fill(number)
 
 
+def test_a_function_whose_call_does_not_run_its_body_is_refused(kernel):
+    async def coroutine(x, y):
+        y.fill(1)
+
+    for function in (coroutine, lambda x, y: (yield)):
+        with pytest.raises(ferrule.Error, match="cannot be a generator or an async function"):
+            kernel.implement(function)
+
+
 def test_the_implementation_for_a_type_beats_the_general_one(kernel):
     kernel.implement(answering(1), dtypes=("float32", np.int8))
     kernel.implement(answering(2))

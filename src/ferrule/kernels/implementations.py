@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from ferrule.core.devices import BACKENDS, Backend, Device, backend
 from ferrule.core.dtypes import DType, dtype
@@ -13,6 +14,12 @@ from ferrule.core.native import NativeFunction, function_from_handle
 from ferrule.core.plan import dim_names
 from ferrule.core.signature import Signature, names_in
 from ferrule.kernels import numba
+
+_LAZY_FUNCTIONS: Final = (
+    inspect.isgeneratorfunction,
+    inspect.iscoroutinefunction,
+    inspect.isasyncgenfunction,
+)
 
 
 class Implementation(NamedTuple):
@@ -100,6 +107,11 @@ class Implementations:
             raise Error(
                 f"{label}: an implementation is a tvm_ffi.Function or a callable, "
                 f"but got {type(function).__name__}"
+            )
+        if any(is_lazy(function) for is_lazy in _LAZY_FUNCTIONS):
+            raise Error(
+                f"{label}: an implementation writes its outputs before it returns, so it cannot "
+                "be a generator or an async function"
             )
         if target.device_type != "cpu":
             raise DeviceError(
