@@ -60,18 +60,17 @@ func.func @put(%x: tensor<16xf32>, %at: tensor<1x1xi32>, %value: tensor<1xf32>) 
 
 func.func @put_if(%wanted: i32, %x: tensor<16xf32>, %at: tensor<1x1xi32>, %value: tensor<1xf32>) -> tensor<16xf32> {
   %puts = arith.trunci %wanted : i32 to i1
-  %y = scf.if %puts -> tensor<16xf32> {
-    %put = iree_linalg_ext.scatter dimension_map = [0] unique_indices(true)
-        ins(%value, %at : tensor<1xf32>, tensor<1x1xi32>) outs(%x : tensor<16xf32>) {
-      ^bb0(%new: f32, %old: f32):
-        iree_linalg_ext.yield %new : f32
-    } -> tensor<16xf32>
-    scf.yield %put : tensor<16xf32>
-  } else {
-    %twice = arith.addf %x, %x : tensor<16xf32>
-    scf.yield %twice : tensor<16xf32>
-  }
+  cf.cond_br %puts, ^put, ^skip
+^put:
+  %y = iree_linalg_ext.scatter dimension_map = [0] unique_indices(true)
+      ins(%value, %at : tensor<1xf32>, tensor<1x1xi32>) outs(%x : tensor<16xf32>) {
+    ^bb0(%new: f32, %old: f32):
+      iree_linalg_ext.yield %new : f32
+  } -> tensor<16xf32>
   return %y : tensor<16xf32>
+^skip:
+  %zeros = arith.constant dense<0.0> : tensor<16xf32>
+  return %zeros : tensor<16xf32>
 }
 
 func.func @fail_unless_zero(%code: i32, %x: tensor<4xi32>) -> tensor<4xi32> {
