@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final
 
@@ -18,6 +19,7 @@ from ferrule.core.signature import Array, Scalar, Signature
 Vjp = Callable[[tuple[Any, ...], tuple[Any, ...], tuple[Any, ...]], Any]
 
 _REAL: Final = (int, float, np.integer, np.floating)
+_NO_C_TEXT: Final = re.compile(r"[\0\ud800-\udfff]")
 
 #: By name, which is all that a tracer or a stored program can carry.
 OPERATIONS: Final[dict[str, Operation]] = {}
@@ -179,21 +181,28 @@ class Operation:
         kind, symbol = parameter.kind, type(value).__name__
         if kind == "dtype":
             return dtype(value)
-        if kind == "str" and isinstance(value, str) and "\0" not in value:
+        if kind == "str" and isinstance(value, str) and not _NO_C_TEXT.search(value):
             return str(value)
         if isinstance(value, (bool, np.bool_)) or symbol == "SymBool":
             if kind == "bool":
                 return bool(value)
-        elif kind == "int" and (type(value) is int or symbol == "SymInt"):
+        elif kind == "int" and symbol == "SymInt":
             return value
-        elif kind == "int" and isinstance(value, numbers.Integral):
-            return int(value)
+        elif kind == "int" and (type(value) is int or isinstance(value, numbers.Integral)):
+            if not -(2**63) <= (value := int(value)) < 2**63:
+                raise ShapeError(f"{self.label}: {parameter.name} overflows 64 bits")
+            return value
         elif kind == "float" and (isinstance(value, _REAL) or symbol in ("SymInt", "SymFloat")):
-            return float(value)
+            try:
+                return float(value)
+            except OverflowError:
+                raise DTypeError(f"{self.label}: {parameter.name} overflows a float") from None
         hint = "; scalars are static, so declare an array" if adapter_of_class(type(value)) else ""
+        if symbol == "FakeTensor":
+            hint += ", or pass a Python number: torch.compile makes tensors of NumPy's"
         raise DTypeError(
             f"{self.label}: {parameter.name} is expected to be {kind}"
-            f"{' without NUL' * isinstance(value, str) * (kind == 'str')}, "
+            f"{' without NUL or surrogates' * isinstance(value, str) * (kind == 'str')}, "
             f"but got {type(value).__name__}{hint}"
         )
 

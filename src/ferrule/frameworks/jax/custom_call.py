@@ -12,7 +12,7 @@ import numpy as np
 from ferrule.core import devices
 from ferrule.core.binding import Binding
 from ferrule.core.dtypes import DType
-from ferrule.core.errors import DTypeError, Error, ShapeError
+from ferrule.core.errors import DTypeError, Error
 from ferrule.core.native import extension
 from ferrule.core.operation import Operation
 from ferrule.core.signature import Array
@@ -43,8 +43,8 @@ class Call(NamedTuple):
             elif parameter.kind in ("str", "dtype"):
                 encoded = str(value).encode()
                 number, text = len(encoded), text + encoded
-            elif not -(2**63) <= (number := int(value)) < 2**63:
-                raise ShapeError(f"{operation.label}: {parameter.name} overflows 64 bits")
+            else:
+                number = int(value)
             numbers.append(number)
         return cls(operation, tuple(numbers), text)
 
