@@ -65,11 +65,30 @@ def test_opcheck_passes(kernel, args):
     assert set(report.values()) == {"SUCCESS"}
 
 
-def test_a_name_that_torch_already_has_is_refused():
-    kernel = ferrule.kernel("aten::relu(x: float32[n]) -> (y: float32[n])")
+@pytest.mark.parametrize("name", ["aten::relu", "sample::name", "load_library::relu"])
+def test_a_name_that_torch_already_has_is_refused(name):
+    kernel = ferrule.kernel(f"{name}(x: float32[n]) -> (y: float32[n])")
 
-    with pytest.raises(ferrule.SignatureError, match="torch already has an operator aten::relu"):
+    with pytest.raises(ferrule.SignatureError, match=f"torch already has an operator {name}"):
         kernel.register("torch")
+
+
+@pytest.mark.parametrize(
+    ("scalars", "words"),
+    [
+        ({"i": 2**63}, "i overflows 64 bits"),
+        ({"f": 10**400}, "f overflows a float"),
+        ({"s": "\ud800"}, "s is expected to be str without NUL or surrogates"),
+    ],
+    ids=["int", "float", "str"],
+)
+def test_a_scalar_that_the_dispatcher_cannot_hold_is_named(scalars, words):
+    kernel = ferrule.kernel(
+        "sample::wide(x: float32[n], i: int = 0, f: float = 0, s: str = '') -> (y: float32[n])"
+    )
+
+    with pytest.raises(ferrule.Error, match=words):
+        kernel(tensor(2).requires_grad_(), **scalars)
 
 
 def test_inductor_compiles_once_for_all_sizes_with_gradients_and_writes():

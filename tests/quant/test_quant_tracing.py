@@ -113,6 +113,35 @@ def test_pytrees_pass_through_a_saved_export():
     assert_same_step(torch.export.load(file).module()(*inputs(other)), other)
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_export_with_fp4_can_be_saved(strict):
+    torch, file = need("torch"), io.BytesIO()
+
+    class Step(torch.nn.Module):
+        def forward(self, x):
+            return ferrule.fake_quantize(x, "nvfp4"), ferrule.quantize(x, "mxfp4").data
+
+    x = put(X, "torch").requires_grad_()
+    torch.export.save(torch.export.export(Step(), (x,), strict=strict), file)
+    (values, codes), expected = torch.export.load(file).module()(x), Step()(x)
+    assert torch.equal(values, expected[0])
+    assert torch.equal(codes, expected[1].view(torch.uint8))
+
+
+@pytest.mark.parametrize("recipe", ["mxfp4", ferrule.recipes.Cast("e2m1")], ids=["mx", "cast"])
+def test_an_export_with_fp4_still_refuses_a_gradient(recipe):
+    torch = need("torch")
+
+    class Step(torch.nn.Module):
+        def forward(self, x):
+            return ferrule.quantize(x, recipe).dequantize() + x
+
+    x = torch.ones(2, 32)
+    y = torch.export.export(Step(), (x,)).module()(x.requires_grad_())
+    with pytest.raises(ferrule.Error, match="no vjp"):
+        y.sum().backward()
+
+
 def test_torch_load_takes_them_as_weights():
     torch, file = need("torch"), io.BytesIO()
     q = ferrule.quantize(put(X, "torch"), "mxfp8")

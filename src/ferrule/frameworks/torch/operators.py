@@ -7,7 +7,7 @@ import keyword
 import math
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Final
 
 import torch
@@ -20,11 +20,13 @@ from ferrule.frameworks.torch import autograd, batching
 from ferrule.frameworks.torch.tensors import (
     ADAPTER,
     ELEMENTS,
+    FP4,
     HOST,
     as_integers,
     describe,
     empty,
     is_sharded,
+    stored_type,
 )
 
 _LOCK: Final = threading.RLock()
@@ -104,16 +106,30 @@ def _note_writes(operation: Operation, operator: Any, keys: Any, *args: Any) -> 
 
 def _define(operation: Operation) -> tuple[Any, Any]:
     namespace, _, name = operation.name.partition("::")
-    if torch._C._jit_get_schemas_for_operator(operation.name):
+    # torch.ops and its namespaces have attributes of their own, such as `name`.
+    group = getattr(torch.ops, namespace)
+    if not isinstance(group, torch._ops._OpNamespace) or hasattr(group, name):
         raise SignatureError(
-            f"torch already has an operator {operation.name}; declare the kernel by another name",
+            f"torch already has an operator {operation.name}, or an attribute of that name; "
+            "declare the kernel by another name",
             code=Code.ALREADY_EXISTS,
         )
     library = torch.library.Library(namespace, "FRAGMENT")
+    run, fake = functools.partial(_run, operation), functools.partial(_fake, operation)
+    if _may_return_fp4(operation.signature):
+        _overload(
+            operation, library, "bytes", _in_bytes(operation, run), _in_bytes(operation, fake)
+        )
+    return _overload(operation, library, "", run, fake), library
+
+
+def _overload(operation: Operation, library: Any, overload: str, run: Any, fake: Any) -> Any:
+    namespace, _, packet = operation.name.partition("::")
+    name = f"{packet}.{overload}" if overload else packet
     library.define(name + schema(operation.signature), tags=[torch.Tag.pt2_compliant_tag])
-    operator = getattr(getattr(torch.ops, namespace), name).default
-    library.impl(name, functools.partial(_run, operation), "CompositeExplicitAutograd")
-    torch.library.register_fake(operator, functools.partial(_fake, operation), lib=library)
+    operator = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+    library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(operator, fake, lib=library)
     torch.library.register_vmap(
         operator, functools.partial(batching.map_over, operation, operator), lib=library
     )
@@ -121,7 +137,21 @@ def _define(operation: Operation) -> tuple[Any, Any]:
     if operation.mut_positions:
         note_writes = functools.partial(_note_writes, operation, operator)
         library.impl(name, note_writes, "ADInplaceOrView", with_keyset=True)
-    return operator, library
+    return operator
+
+
+def _may_return_fp4(signature: Signature) -> bool:
+    variables = [name for name, types in signature.type_variables if not types or FP4 in types]
+    return any(output.dtype in (FP4, *variables) for output in signature.returned)
+
+
+def _in_bytes(operation: Operation, function: Callable[..., Any]) -> Callable[..., Any]:
+    def in_bytes(*args: Any) -> Any:
+        returned = function(*args)
+        outputs = (returned,) if operation.output_count == 1 else returned
+        return bare([as_integers(o) if ELEMENTS[o.dtype] is FP4 else o for o in outputs])
+
+    return in_bytes
 
 
 def operator_for(operation: Operation) -> Any:
@@ -131,6 +161,21 @@ def operator_for(operation: Operation) -> Any:
             if operation.name not in _OPERATORS:
                 _OPERATORS[operation.name] = _define(operation)
     return _OPERATORS[operation.name][0]
+
+
+def _operator_to_call(operation: Operation, values: Sequence[Any]) -> Any:
+    """torch.export cannot save FP4, so it gets uint8 where that hides nothing from autograd.
+
+    A vjp needs the real type. With none, a scale beside the codes must carry the refusal.
+    """
+    operator = operator_for(operation)
+    if not torch.compiler.is_exporting() or operation.vjp is not None:
+        return operator
+    pairs = zip(operation.signature.outputs, operation.bind(ADAPTER, values).outputs, strict=True)
+    types = {spec.dtype for output, spec in pairs if not output.scratch}
+    if FP4 in types and any(stored_type(other).is_floating_point for other in types - {FP4}):
+        return operator.overloadpacket.bytes
+    return operator
 
 
 def dispatch(operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -155,7 +200,7 @@ def dispatch(operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) 
         autograd.refuse_gradient(operation, [*arrays, *out], "out=")
     plain = [value.name if isinstance(value, DType) else value for value in values]
     if arrays:
-        returned = operator_for(operation)(*plain)
+        returned = _operator_to_call(operation, values)(*plain)
     elif torch.compiler.is_compiling():
         raise DeviceError(f"{operation.label}: a compiled call needs an array argument")
     else:

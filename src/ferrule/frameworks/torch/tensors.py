@@ -25,6 +25,7 @@ _HELD: Final = {
     d: d.to("torch") for d in DTYPES if column(d, "torch") == ("yes" if lanes(d) == 1 else "x2")
 }
 ELEMENTS: Final = {held: element for element, held in _HELD.items()}
+FP4: Final = DType["float4_e2m1fn"]
 _INTEGERS: Final = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -111,6 +112,8 @@ def transpose(array: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
 
 def bitcast(array: torch.Tensor, dtype: DType) -> torch.Tensor:
     target = stored_type(dtype)
+    if target == torch.float4_e2m1fn_x2 and torch.compiler.is_exporting():
+        target = torch.uint8  # torch.export cannot save FP4.
     return array if array.dtype == target else array.view(target)
 
 
