@@ -81,7 +81,7 @@ RECIPES = {
 }
 _NAMES = {form: name for name, form in RECIPES.items()}
 
-#: The rules that choose a block's scale. The first, the default, gave the least KL divergence.
+#: The rules that choose a block's scale. The first, the default, has the least KL divergence.
 RULES = {
     FP8_CHANNEL: ("search", "amax"),
     MXFP8: ("up", "floor", "threshold", "search"),

@@ -189,5 +189,6 @@ def _value_warnings(plan: Plan, tallies: Mapping[str, Tally]) -> Iterable[str]:
     if moved:
         yield (
             f"the global scale of {len(moved)} weights, such as {moved[0]}, does not invert "
-            "exactly in float32: codes and block scales are unchanged, and values move by a bit"
+            "exactly in float32: codes and block scales are unchanged, and values move "
+            "only in their last float32 bits"
         )
