@@ -31,7 +31,7 @@ def host(request):
 
 @pytest.fixture
 def failing(capfd):
-    """Expects a failure that says `text`. A static Paddle program prints it instead of raising it."""
+    """Expects a failure that says `text`, which a static Paddle program only prints."""
 
     @contextlib.contextmanager
     def expect(text):
