@@ -38,6 +38,8 @@ def cuda_headers():
 
 def compile_library(source, library, *flags):
     command = [os.environ.get("CXX", "c++"), "-std=c++17", "-shared", "-fPIC", HERE / source]
+    # TileLang loads stubs of the driver's functions globally, and they would take inner calls.
+    command.append("-Wl,-Bsymbolic")
     subprocess.run([*command, "-o", library, f"-I{cuda_headers()}", *flags], check=True)
     return library
 

@@ -111,10 +111,13 @@ def on_ranks(framework, *sizes, dying=(), spoils=False):
             for size in sizes:
                 if (framework, size) not in _running:
                     _running[framework, size] = Group(framework, size)
-                outcomes = _running[framework, size].run(function, arguments)
+                group = _running.pop((framework, size))
+                outcomes = group.run(function, arguments)
                 expected = ["died" if rank in dying else None for rank in range(size)]
                 if spoils or dying or outcomes != expected:
-                    _running.pop((framework, size)).stop()
+                    group.stop()
+                else:
+                    _running[framework, size] = group
                 if outcomes != expected:
                     told = {outcome: rank for rank, outcome in enumerate(outcomes)}
                     lines = [f"rank {rank} of {size}: {outcome}" for outcome, rank in told.items()]

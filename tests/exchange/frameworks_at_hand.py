@@ -231,6 +231,6 @@ def values_of(array):
     """What the array's own framework reads in it, for types that NumPy has without help."""
     if hasattr(array, "to_host"):
         return array.to_host()
-    if type(array).__module__.startswith("tvm_ffi"):
+    if hasattr(array, "__chandle__"):  # TVM FFI's, or the subclass that TileLang puts in its place.
         return np.from_dlpack(array)
     return array.numpy() if hasattr(array, "numpy") else np.asarray(array)

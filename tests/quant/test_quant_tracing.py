@@ -272,3 +272,14 @@ def test_a_delayed_state_keeps_no_autograd_history():
     x = put(X, "torch").requires_grad_()
     state = DELAYED.update(DELAYED.init(), ferrule.quantize(x, DELAYED, state=DELAYED.init()).amax)
     assert not state.multiplier.requires_grad
+
+
+def test_from_parts_takes_bytes_under_torch_compile():
+    torch = need("torch")
+    q = ferrule.quantize(torch.randn(4, 64), "mxfp4")
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def values(data, scale):
+        return ferrule.Quantized.from_parts(data, scale, "mxfp4").dequantize()
+
+    assert torch.equal(values(q.data.view(torch.uint8), q.scale.view(torch.uint8)), q.dequantize())

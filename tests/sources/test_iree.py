@@ -64,7 +64,8 @@ def test_a_function_with_static_results_is_a_kernel_as_it_is(vmfb, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("offset", "share", "shared"), [(0, True, True), (2, True, False), (0, False, False)]
+    ("offset", "share", "shared"),
+    [(0, True, True), (2, True, False), (0, False, False), (0, None, False)],
 )
 def test_aligned_inputs_are_shared_after_the_first_call(vmfb, addresses, offset, share, shared):
     add = ferrule.iree(vmfb, "add", share=share)
@@ -73,6 +74,19 @@ def test_aligned_inputs_are_shared_after_the_first_call(vmfb, addresses, offset,
     for _ in range(2):
         assert add(x, x).tolist() == [0, 2, 4, 6]
     assert (addresses[-1] == x.ctypes.data) is shared
+
+
+def test_by_default_inputs_are_shared_unless_the_module_branches_on_its_data(addresses):
+    jax, x = need("jax"), aligned(np.ones(4, np.float32))
+
+    def branching(x):
+        return jax.lax.while_loop(lambda y: y.sum() < 7, lambda y: 2 * y, x)
+
+    for function, shared in (lambda x: 2 * x, True), (branching, False):
+        double = ferrule.iree(compiled(jax.jit(function).lower(x).as_text()), "main")
+        for _ in range(2):
+            assert double(x).tolist() == [2] * 4
+        assert (addresses[-1] == x.ctypes.data) is shared
 
 
 def test_fp8_passes_and_a_result_must_have_the_declared_shape(vmfb):

@@ -137,12 +137,25 @@ def _translate(element: DType, system: str) -> Any:
 
 
 _SYNONYMS: Final = {
-    "half": "float16", "single": "float32", "double": "float64", "bool_": "bool",
-    "short": "int16", "long": "int64", "chalf": "complex32", "cdouble": "complex128",
-    "fp4": "float4_e2m1fn", "bf16": "bfloat16", "c64": "complex64", "c128": "complex128",
-    "e4m3": "float8_e4m3fn", "e8m0": "float8_e8m0fnu", "e2m1": "float4_e2m1fn",
-    "e2m3": "float6_e2m3fn", "e3m2": "float6_e3m2fn",
-    "float4_e2m1fn_x2": "float4_e2m1fn", "float4_e2m1fnx2": "float4_e2m1fn",
+    "half": "float16",
+    "single": "float32",
+    "double": "float64",
+    "bool_": "bool",
+    "short": "int16",
+    "long": "int64",
+    "chalf": "complex32",
+    "cdouble": "complex128",
+    "fp4": "float4_e2m1fn",
+    "bf16": "bfloat16",
+    "c64": "complex64",
+    "c128": "complex128",
+    "e4m3": "float8_e4m3fn",
+    "e8m0": "float8_e8m0fnu",
+    "e2m1": "float4_e2m1fn",
+    "e2m3": "float6_e2m3fn",
+    "e3m2": "float6_e3m2fn",
+    "float4_e2m1fn_x2": "float4_e2m1fn",
+    "float4_e2m1fnx2": "float4_e2m1fn",
 }
 # torch and Paddle agree on these; NumPy reads them as twice as wide.
 _FRAMEWORK_SYNONYMS: Final = {"float": "float32", "int": "int32", "cfloat": "complex64"}
@@ -228,7 +241,7 @@ _RECENT: Final[dict[tuple[type, Any, str | None], str]] = {}
 
 def dtype(value: Any, system: str | None = None, default: Any = _REQUIRED) -> DType:
     """The type that `value` means: any framework's dtype, a name, or a number of `system`."""
-    if type(value) is DType:
+    if isinstance(value, DType):
         return value
     name = _name_of(value, system, default is _REQUIRED)
     return getattr(DType, name) if name else default  # type: ignore[no-any-return]

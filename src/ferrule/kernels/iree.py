@@ -23,9 +23,9 @@ from ferrule.kernels.registry import kernel
 class IreeFunction:
     """An implementation for `Kernel.implement`; a kernel too if its results' shapes are static."""
 
-    def __init__(self, content: bytes, function: str, *, share: bool) -> None:
+    def __init__(self, content: bytes, function: str, *, share: bool | None) -> None:
         self._entry = Entry(content, function)
-        self._share = share
+        self._share = _may_share(content) if share is None else share
         self._namespace = f"iree_{hashlib.sha256(content).hexdigest()[:8]}"
 
     def specialize(
@@ -59,6 +59,15 @@ class IreeFunction:
         return f"ferrule.iree(..., {self._entry.name!r})"
 
 
+def _may_share(content: bytes) -> bool:
+    """Whether one call shows which inputs the module writes to, for its shapes and scalars.
+
+    To branch on its data a module imports the function that reads a buffer, and a scatter, which
+    names its dispatch, may skip its stores.
+    """
+    return b"buffer.load" not in content and b"scatter" not in content
+
+
 def _declare(name: str, slot: Slot) -> str:
     if slot.shape is None:
         return f"{name}: {'float' if slot.dtype.mantissa_bits else 'int'}"
@@ -67,14 +76,15 @@ def _declare(name: str, slot: Slot) -> str:
 
 
 def iree(
-    vmfb: bytes | str | os.PathLike[str], function: str, *, share: bool = False
+    vmfb: bytes | str | os.PathLike[str], function: str, *, share: bool | None = None
 ) -> IreeFunction:
     """`function` of a module compiled for the CPU; `vmfb` is its bytes or its path.
 
     The function takes the kernel's arguments, and returns its `mut` arrays and then its outputs.
-    Inputs are copied, because a module may overwrite one and does not record it. `share=True`
-    promises that it writes to the same inputs whatever the data: those that the first call leaves
-    alone are then shared where they are aligned to 64 bytes.
+    A module may overwrite an input and does not record it, so the first call with new shapes or
+    scalars runs on watched copies. Inputs that it leaves alone are then shared, if they are aligned
+    to 64 bytes. A module that scatters or branches on its data gets copies, unless `share=True`
+    promises that what it writes does not depend on the data. `share=False` always copies.
     """
     if isinstance(vmfb, str | os.PathLike):
         try:

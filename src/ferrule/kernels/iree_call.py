@@ -15,6 +15,7 @@ from ferrule.kernels.iree_runtime import ALIGNMENT, Entry, Slot
 from ferrule.kernels.write_watch import WriteWatch
 
 _Array = np.ndarray[Any, Any]
+_MAX_CASES = 256
 
 
 class IreeCall:
@@ -41,8 +42,9 @@ class IreeCall:
         for slot, index in zip(slots, (*self._sources, *self._targets), strict=True):
             if slot.storage_of is None or slot.shape is not None:
                 self._check(slot, self._declared[index], types, is_result=index in self._targets)
-        #: The inputs that the module was seen to leave alone; None until that has been tried.
-        self._shared: set[int] | None = None if share else set()
+        self._share = share
+        #: For some shapes and scalars, the inputs that the module was seen to leave alone.
+        self._shared: dict[tuple[Any, ...], set[int]] = {}
 
     def _check(
         self, slot: Slot, declared: Array | Scalar, types: Mapping[str, DType], *, is_result: bool
@@ -66,7 +68,10 @@ class IreeCall:
     def __call__(self, *values: Any) -> None:
         if not any(values[index].size for index in self._targets):
             return
-        shared = self._shared
+        case = tuple(v.shape if isinstance(v, np.ndarray) else v for v in values)
+        # A watch costs more than a copy, so calls that keep changing get copies.
+        watching = self._share and len(self._shared) < _MAX_CASES
+        shared = self._shared.get(case, None if watching else set())
         passed, watches = [], {}
         for slot, index in zip(self._entry.arguments, self._sources, strict=True):
             value = self._fit(slot, index, values[index])
@@ -86,7 +91,7 @@ class IreeCall:
         if shared is None and all(v.size for v in passed if isinstance(v, np.ndarray)):
             # IREE's compiler may reuse an input's memory, as for a scatter, and does not record it.
             returned = [result[1] for result in results if isinstance(result, tuple)]
-            self._shared = {
+            self._shared[case] = {
                 index
                 for index, watch in watches.items()
                 if not watch.written()

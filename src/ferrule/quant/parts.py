@@ -6,6 +6,7 @@ from typing import Any
 
 from ferrule.core.adapters import Adapter, adapter_for
 from ferrule.core.dtypes import UINT8, DType, byte_carried, lanes
+from ferrule.core.dtypes import dtype as find_dtype
 from ferrule.core.errors import DeviceError, DTypeError, Error, ShapeError
 from ferrule.quant import arrays, shapes
 from ferrule.quant.form import Form, check_blocks, make_form
@@ -23,8 +24,8 @@ def _form(
     scale_layout: Any,
     flatten_axis: Any,
     dtype: Any,
-) -> tuple[Form, DType]:
-    """The form, and the type of its scales."""
+) -> tuple[Form, str]:
+    """The form, and the name of its scales' type."""
     scheme, label = scheme_of(recipe), label_of(recipe)
     if scheme.kind == "nvfp4":
         if len(given) != 1:
@@ -36,7 +37,7 @@ def _form(
         raise Error(f"from_parts: {label} has no {either(extra)}")
     dtype = choose_dtype("from_parts: dtype", dtype, WIDE)
     options = (layout, scale_layout, flatten_axis, rank, dtype, "".join(given))
-    return make_form("from_parts", recipe, *options), DType[scheme.stored_scale]
+    return make_form("from_parts", recipe, *options), scheme.stored_scale
 
 
 def checked(
@@ -46,15 +47,17 @@ def checked(
     adapter = adapter_for(data, "from_parts: data")
     given = tuple([name for name, value in tensors.items() if value is not None])
     form, scale_dtype = _form(given, len(data.shape), *options)
-    data = _typed(adapter, data, form.element, "data")
-    shape = shapes.input_shape(form.side, arrays.shape_of(data, form.element), form.axis)
+    # By name: Dynamo cannot guard a type that it first met inside the form.
+    element = find_dtype(form.scheme.element)
+    data = _typed(adapter, data, element, "data")
+    shape = shapes.input_shape(form.side, arrays.shape_of(data, element), form.axis)
     check_blocks("from_parts: the tensor in data", form, shape)
     if (scale is None) != (form.scheme.kind == "cast"):
         refuse(Error, f"from_parts: {form.label} {'needs a' if scale is None else 'has no'} scale")
     if form.scheme.has_blocks:
         scale = arrays.beside(data, scale, "from_parts: scale")
         if form.scheme.has_byte_scales:
-            scale = _typed(adapter, scale, scale_dtype, "scale")
+            scale = _typed(adapter, scale, find_dtype(scale_dtype), "scale")
         else:
             scale = arrays.as_float32(scale, "from_parts: dtype of scale")
         scale = _shaped(adapter, form, shape, scale)
