@@ -80,11 +80,12 @@ def large(options, scratch):
     if shutil.disk_usage(scratch).free < 2.1 * size:
         sys.exit(f"{scratch} needs {2.1 * size / 1e9:.0f} GB free; choose another with --folder")
     generate(model, side)
-    commands = {"copy": [*COPY, model, out]}
+    commands = {"copy": [*COPY, model, out], "cp": ["cp", "-r", "--reflink=never", model, out]}
     for recipe in LARGE_RECIPES:
         commands[" ".join(recipe)] = [*FERRULE, "quantize", model, out, "--recipe", *recipe]
     results = race(commands, out, options.rounds)
-    copy_seconds, _ = results.pop("copy")
+    copies = {"cp and sync": results.pop("copy")[0], "cp alone": results.pop("cp")[0]}
+    copy_seconds = min(copies.values())
     rows = [
         [
             name,
@@ -95,8 +96,8 @@ def large(options, scratch):
         for name, (seconds, peak) in results.items()
     ]
     print_table(
-        [f"{size / 1e9:.1f} GB", "Seconds", "Of the copy's (at most 2)", "MB (under 512)"],
-        [["cp and sync", f"{copy_seconds:.2f}", "", ""], *rows],
+        [f"{size / 1e9:.1f} GB", "Seconds", "Of the faster copy's (at most 2)", "MB (under 512)"],
+        [*([name, f"{seconds:.2f}", "", ""] for name, seconds in copies.items()), *rows],
     )
 
 

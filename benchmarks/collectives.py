@@ -86,9 +86,20 @@ def collectives(x):
         shared = distributed.amax(x) if recipe == "nvfp4" else None
         return distributed.all_gather(ferrule.quantize(x, recipe, amax=shared))
 
+    def gather_plainly():
+        """Both ways at once, as Ferrule sends. gloo's own all_gather often takes turns."""
+        whole, rank = x.new_empty(2, rows, columns), dist.get_rank()
+        works = dist.irecv(whole[1 - rank], 1 - rank), dist.isend(x, 1 - rank)
+        whole[rank] = x
+        for work in works:
+            work.wait()
+
     rows, columns = x.shape
     jobs = {
-        ("all_gather", "bf16"): lambda: dist.all_gather_single(x.new_empty(2 * rows, columns), x),
+        ("all_gather", "bf16"): gather_plainly,
+        ("all_gather", "bf16, gloo's own"): lambda: dist.all_gather_single(
+            x.new_empty(2 * rows, columns), x
+        ),
         ("all_reduce", "bf16"): lambda: dist.all_reduce(x.clone()),
     }
     for recipe in RECIPES:
@@ -122,14 +133,14 @@ def report(sent, seconds, rate):
         key, plain = (name, recipe), (name, "bf16")
         share, speedup = sent[key] / sent[plain], seconds[plain] / seconds[key]
         targets = []
-        if name == "all_gather" and recipe != "bf16":
+        if name == "all_gather" and recipe in RECIPES:
             limit = BYTE_TARGETS[recipe]
             targets.append(f"bytes at most {limit:.0%}: {verdict(share <= limit)}")
         if key == ("all_gather", "mxfp8"):
             targets.append(f"at least {SPEED_TARGET}x: {verdict(speedup >= SPEED_TARGET)}")
         timing = (f"{seconds[key] * 1e3:.1f}", f"{speedup:.2f}x")
         rows.append((name, recipe, f"{sent[key]:,}", f"{share:.2%}", *timing, "; ".join(targets)))
-        if recipe != "bf16":
+        if recipe in RECIPES:
             estimates.append((name, recipe, *estimate(name, recipe, sent, seconds, rate)))
     print_table(("Collective", "Format", "Bytes sent", "Of bf16", "ms", "Speed-up", "Target"), rows)
     print("Estimates, from time = bytes / link speed + work, where work is what the link leaves")

@@ -13,7 +13,7 @@ import numpy as np
 from ferrule.checkpoint.files import Array, Buffers
 from ferrule.checkpoint.formats import E4M3, PER_ROW, PER_TENSOR, Format
 from ferrule.checkpoint.reports import Tally
-from ferrule.checkpoint.search import best_scales
+from ferrule.checkpoint.search import best_scales, divide_rows
 from ferrule.core.dtypes import DType, dtype
 from ferrule.core.raw import RawArray
 from ferrule.quant.declare import kernel_for
@@ -106,11 +106,9 @@ def encode(
     scales = np.empty(form.grid(rows, columns), np.float32 if form.scale == "float" else np.uint8)
     quantize(values, *given, out=(data, RawArray(scales, scheme.stored_scale)))
     if form.block == PER_ROW and choice.rule == "search":
-        wide = widen(values)
-        scales = best_scales(wide, scales, values.dtype.name, choice.scale_dtype)
-        scaled = as_raw(buffers.take("result", wide.nbytes).reshape(rows, -1), FLOAT32)
-        with np.errstate(all="ignore"):
-            np.divide(wide, scales, out=widen(scaled))
+        scales = best_scales(values, scales, choice.scale_dtype)
+        scaled = as_raw(buffers.take("result", 4 * rows * columns).reshape(rows, -1), FLOAT32)
+        divide_rows(values, scales, scaled)
         kernel_for(Quantize(Scheme("cast", form.element), "rowwise", "compact"))(scaled, out=data)
     return Coded(form, codes, scales, overall, divides)
 

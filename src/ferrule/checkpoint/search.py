@@ -11,6 +11,11 @@ import functools
 import numpy as np
 
 from ferrule.checkpoint.files import Array
+from ferrule.core.native import library_function, package_library
+from ferrule.core.raw import RawArray
+from ferrule.kernels.kernel import Kernel
+from ferrule.kernels.registry import kernel
+from ferrule.quant.scheme import WIDE
 
 #: The significands of bfloat16. Values are sorted by them, and each is tried as a scale's.
 _BINS = 128
@@ -20,17 +25,31 @@ _SHIFT = 16
 _UNITS = 4000
 # With more rows in one product, BLAS wakes its threads, and they spin beside ours.
 _BATCH = 16
-_CHUNK_ELEMENTS = 1 << 15  # Stays in the cache.
+_SIGNATURES = {
+    "energy_shares": f"(x: T[..., n], units: float) -> (shares: float32[..., {_BINS}])",
+    "divide_rows": "(x: T[..., n], scales: float32[..., 1]) -> (y: float32[..., n])",
+}
 
 
-def best_scales(values: Array, least: Array, source: str, scale_dtype: str) -> Array:
+@functools.cache
+def _kernel(name: str) -> Kernel:
+    declared = kernel(f"ferrule::{name}{_SIGNATURES[name]} where T in {{{', '.join(WIDE)}}}")
+    declared.implement(library_function(package_library("libferrule_checkpoint.so"), name))
+    return declared
+
+
+def divide_rows(values: RawArray, scales: Array, out: RawArray) -> None:
+    _kernel("divide_rows")(values, RawArray(scales, "float32"), out=out)
+
+
+def best_scales(values: RawArray, least: Array, scale_dtype: str) -> Array:
     """For each row, the best scale from its `least`, which saturates nothing, to twice that."""
+    rows = len(least)
+    shares = np.zeros((-(-rows // _BATCH), _BATCH, _BINS), np.float32)
+    used = RawArray(shares.reshape(-1, _BINS)[:rows], "float32")
+    _kernel("energy_shares")(values, _UNITS, out=used)
     with np.errstate(all="ignore"):
-        energy = _energy(values)
-        shares = np.zeros((-(-len(energy) // _BATCH), _BATCH, _BINS), np.float32)
-        energy *= _UNITS / energy.sum(1, keepdims=True)
-        np.rint(energy, out=shares.reshape(-1, _BINS)[: len(energy)])
-        errors = (shares @ _errors(source == "bfloat16")).reshape(-1, _BINS)[: len(energy)]
+        errors = (shares @ _errors(values.dtype.name == "bfloat16")).reshape(-1, _BINS)[:rows]
         significands = errors.argmin(1).astype(np.uint32).reshape(least.shape) << _SHIFT
         found = (least.view(np.uint32) & 0xFF800000 | significands).view(np.float32)
         found = np.where(found < least, 2 * found, found)
@@ -38,19 +57,6 @@ def best_scales(values: Array, least: Array, source: str, scale_dtype: str) -> A
     # Far from 1, energies leave float32's range; and a row of zeros has none.
     is_sound = np.isfinite(errors[:, 0]).reshape(least.shape) & (least > 2.0**-60)
     return np.where(survives & is_sound, found, least)
-
-
-def _energy(values: Array) -> Array:
-    """The sum of squares for each row and significand."""
-    rows, columns = values.shape
-    energy = np.empty((rows, _BINS))
-    step = max(_CHUNK_ELEMENTS // columns, 1)
-    firsts = np.arange(step)[:, None] * _BINS
-    for top in range(0, rows, step):
-        chunk, sums = values[top : top + step], energy[top : top + step].reshape(-1)
-        bins = firsts[: len(chunk)] + (chunk.view(np.uint32) >> _SHIFT & _BINS - 1)
-        sums[:] = np.bincount(bins.reshape(-1), np.square(chunk).reshape(-1), sums.size)
-    return energy
 
 
 @functools.cache

@@ -59,6 +59,9 @@ class Ranks:
     def pad(self, rows: Any, count: int) -> Any:
         return jnp.pad(rows, ((0, 0), (0, count)))
 
+    def add_rows(self, rows: Any) -> Any:
+        return rows.sum(0)
+
     def peak(self, x: Any) -> Any:
         bits = jax.lax.bitcast_convert_type(x.astype(jnp.float32), jnp.int32)
         return jnp.max(bits & 0x7FFFFFFF, initial=0).reshape(1)

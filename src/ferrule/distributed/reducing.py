@@ -124,7 +124,8 @@ class _Sums:
         parts = [answer.reshape(part.shape) for answer, part in zip(answers, parts, strict=True)]
         if across:
             parts[1] = parts[1].T
-        total = with_parts(team, q, parts).dequantize("float32").reshape(team.size, -1).sum(0)
+        values = with_parts(team, q, parts).dequantize("float32")
+        total = team.add_rows(values.reshape(team.size, -1))
         return (total / team.size if self._op == "mean" else total), peak
 
     def quantized(self, pieces: Any, peak: Any, stage: int) -> Quantized:

@@ -48,6 +48,9 @@ class Team(Protocol):
     def pad(self, rows: Any, count: int) -> Any:
         """A matrix with `count` more columns of zeros."""
 
+    def add_rows(self, rows: Any) -> Any:
+        """The sum of a float32 matrix's rows."""
+
     def peak(self, x: Any) -> Any:
         """The bits of the largest magnitude in `x` as int32[1]. NaN is the largest of all."""
 

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Final
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import AllgatherOptions
@@ -21,6 +22,8 @@ from ferrule.frameworks.torch.tensors import ADAPTER, is_sharded
 # hangs when the sizes in a collective differ. Values ride in it as far as they fit.
 _OPENING: Final = 256
 _DESCRIPTION_BYTES: Final = 512
+# Far from the tags that programs give their own messages.
+_TAG: Final = 0x46455200
 
 
 class Ranks:
@@ -32,6 +35,7 @@ class Ranks:
         self._caller, self._device = caller, array.device
         self._group, self._timeout = _process_group(caller, group), timeout
         self.rank, self.size = self._group.rank(), self._group.size()
+        self._by_pairs = array.is_cpu and "gloo" in dist.get_backend_config(self._group)
 
     @contextlib.contextmanager
     def checking(self) -> Iterator[None]:
@@ -65,7 +69,10 @@ class Ranks:
             return self._group._allgather_base(whole.view(-1), part.contiguous().view(-1), options)
 
         wholes = [part.new_empty((self.size, *part.shape)) for part in parts]
-        self._finish(lambda: list(map(start, parts, wholes)))
+        if self._by_pairs:
+            self._swap([part.contiguous().expand(self.size, *part.shape) for part in parts], wholes)
+        else:
+            self._finish(lambda: list(map(start, parts, wholes)))
         return wholes
 
     def exchange(self, parts: Sequence[Any]) -> list[Any]:
@@ -74,11 +81,23 @@ class Ranks:
             return self._group.alltoall_base(answer, part.contiguous(), [], [], options)
 
         answers = [part.new_empty(part.shape) for part in parts]
-        self._finish(lambda: list(map(start, parts, answers)))
+        if self._by_pairs:
+            self._swap([part.contiguous() for part in parts], answers)
+        else:
+            self._finish(lambda: list(map(start, parts, answers)))
         return answers
 
     def pad(self, rows: Any, count: int) -> Any:
         return torch.nn.functional.pad(rows, (0, count))
+
+    def add_rows(self, rows: Any) -> Any:
+        if not rows.is_cpu or len(rows) < 2:
+            return rows.sum(0)
+        # NumPy asks for huge pages. On torch's small ones, faults take longer than the sum.
+        total = torch.add(*rows[:2], out=torch.from_numpy(np.empty(rows.shape[1], np.float32)))
+        for row in rows[2:]:
+            total += row
+        return total
 
     def peak(self, x: Any) -> Any:
         ends = torch.stack(torch.aminmax(x)).float() if x.numel() else x.new_zeros(1).float()
@@ -103,6 +122,28 @@ class Ranks:
                 code=Code.UNIMPLEMENTED,
             )
         return result
+
+    def _swap(self, outgoing: Sequence[Any], incoming: Sequence[Any]) -> None:
+        """Sends row r of each outgoing tensor to rank r, whose answer goes to that incoming row.
+
+        gloo's own collectives often use a link one way at a time: a rank's word that it is ready
+        to receive waits behind the data that it is sending. Here every such word goes first.
+        """
+        peers = [(self.rank + step) % self.size for step in range(1, self.size)]
+
+        def start() -> list[Any]:
+            works = [
+                move([rows[peer]], peer, _TAG + index)
+                for move, tensors in ((self._group.recv, incoming), (self._group.send, outgoing))
+                for index, rows in enumerate(tensors)
+                for peer in peers
+                if rows.numel()
+            ]
+            for source, target in zip(outgoing, incoming, strict=True):
+                target[self.rank] = source[self.rank]
+            return works
+
+        self._finish(start)
 
     def _largest(self, values: torch.Tensor) -> None:
         options = self._options(dist.AllreduceOptions)
