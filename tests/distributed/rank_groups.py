@@ -102,6 +102,15 @@ def stop_all():
         _running.popitem()[1].stop()
 
 
+def _take_group(framework, size):
+    group = _running.pop((framework, size), None)
+    # TileLang's sys.excepthook ends all child processes, and Paddle calls it to print an error.
+    if group and not all(process.is_alive() for process, _ in group.ranks):
+        group.stop()
+        group = None
+    return group or Group(framework, size)
+
+
 def on_ranks(framework, *sizes, dying=(), spoils=False):
     """Runs a test's body on every rank of a group of each size. One JAX process has 8 devices."""
 
@@ -109,9 +118,7 @@ def on_ranks(framework, *sizes, dying=(), spoils=False):
         @functools.wraps(function)
         def test(**arguments):
             for size in sizes:
-                if (framework, size) not in _running:
-                    _running[framework, size] = Group(framework, size)
-                group = _running.pop((framework, size))
+                group = _take_group(framework, size)
                 outcomes = group.run(function, arguments)
                 expected = ["died" if rank in dying else None for rank in range(size)]
                 if spoils or dying or outcomes != expected:
