@@ -5,7 +5,10 @@ target_link_libraries(ferrule_cpu PRIVATE ferrule_base)
 # The pool's threads run this code until the process ends.
 target_link_options(ferrule_cpu PRIVATE LINKER:-z,nodelete)
 # The loops are vectorized and unrolled by hand, so more would only lengthen the build.
-set(optimization $<IF:$<BOOL:${FERRULE_SANITIZE}>,-O1,$<$<NOT:$<CONFIG:Debug>>:-O2>>)
+set(optimization $<$<NOT:$<CONFIG:Debug>>:-O2>)
+if(FERRULE_SANITIZE)
+  set(optimization -O1)
+endif()
 target_compile_options(ferrule_cpu PRIVATE ${optimization})
 # One unit parses the standard headers once.
 set_target_properties(ferrule_cpu PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
