@@ -1,15 +1,11 @@
 #include "xla.h"
 
 #include <algorithm>
-#include <cfenv>
 #include <cstring>
 #include <string_view>
 #include <vector>
 
-#if defined(__x86_64__)
-#include <xmmintrin.h>
-#endif
-
+#include "../cpu/float_mode.h"
 #include "invoke.h"
 #include "memory.h"
 #include "python.h"
@@ -19,28 +15,6 @@ namespace ferrule::call {
 ErrorTable& error_table = *new ErrorTable;
 
 namespace {
-
-// XLA flushes subnormals on its CPU threads. A kernel must compute as it does everywhere else.
-class DefaultFloatMode {
- public:
-#if defined(__x86_64__)
-  // Saving the whole environment would also save the x87 unit's, which is slow.
-  DefaultFloatMode() : saved_(_mm_getcsr()) { _mm_setcsr(_MM_MASK_MASK); }
-  ~DefaultFloatMode() { _mm_setcsr(saved_); }
-
- private:
-  unsigned saved_;
-#else
-  DefaultFloatMode() {
-    std::fegetenv(&saved_);
-    std::fesetenv(FE_DFL_ENV);
-  }
-  ~DefaultFloatMode() { std::fesetenv(&saved_); }
-
- private:
-  std::fenv_t saved_;
-#endif
-};
 
 XLA_FFI_Error* make_error(const XLA_FFI_Api* api, int code, const char* message) {
   // XLA has no code for IREE's DEFERRED and INCOMPATIBLE.
@@ -217,7 +191,8 @@ class XlaCall {
   }
 
   bool invoke() {
-    const DefaultFloatMode mode;
+    // XLA flushes subnormals on its CPU threads. A kernel must compute as it does elsewhere.
+    const cpu::FloatMode mode(cpu::FloatMode::kIeee);
     const Implementation* implementation = find_implementation(*plan_, frame_);
     if (implementation == nullptr || implementation->function == nullptr) {
       const Gil gil;

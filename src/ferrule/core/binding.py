@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from ferrule.core.adapters import ArraySpec
 from ferrule.core.dtypes import UINT8, DType, byte_carried, lanes
-from ferrule.core.errors import DeviceError, DTypeError, ShapeError
+from ferrule.core.errors import DeviceError, DTypeError, ShapeError, either
 from ferrule.core.signature import BATCH, MAX_RANK, Array, Dim, Expression, Signature, names_in
 
 
@@ -34,11 +34,6 @@ def bind(
 
 def _differ(left: Any, right: Any) -> bool:
     return left is not None and right is not None and bool(left != right)
-
-
-def _either(types: Sequence[DType]) -> str:
-    names = [str(t) for t in types]
-    return f"{', '.join(names[:-1])} or {names[-1]}" if len(names) > 1 else names[0]
 
 
 class _Binder:
@@ -95,7 +90,7 @@ class _Binder:
 
     def wrong_type(self, name: str, expected: Sequence[DType], actual: DType) -> NoReturn:
         raise DTypeError(
-            f"{self.signature.short_name}: dtype of {name} is expected to be {_either(expected)}, "
+            f"{self.signature.short_name}: dtype of {name} is expected to be {either(expected)}, "
             f"but got {actual}"
         )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Iterable
 from typing import Any
 
 
@@ -76,3 +77,9 @@ class SignatureError(Error):
 
 class CheckpointError(Error):
     """A checkpoint cannot be read or written."""
+
+
+def either(choices: Iterable[object]) -> str:
+    """The choices as a message lists them: "a, b or c"."""
+    *others, last = map(str, choices)
+    return f"{', '.join(others)} or {last}" if others else last

@@ -10,12 +10,12 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 
 from ferrule.core.dtypes import DType, lanes
-from ferrule.core.errors import Error, ShapeError
+from ferrule.core.errors import Error, ShapeError, either
 from ferrule.core.signature import MAX_RANK
 from ferrule.quant.recipes import Recipe, key_of, label_of, scheme_of
 from ferrule.quant.scheme import WHOLE, Scheme, Side, side_of
 from ferrule.quant.shapes import Shape, stored_scale_shape
-from ferrule.quant.static import choose, constant, either, is_integer, refuse, static
+from ferrule.quant.static import choose, constant, is_integer, refuse, static
 from ferrule.quant.variants import Dequantize
 
 #: The rank of a form whose rows stand alone, so that leading axes may come and go.

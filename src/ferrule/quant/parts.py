@@ -7,12 +7,12 @@ from typing import Any
 from ferrule.core.adapters import Adapter, adapter_for
 from ferrule.core.dtypes import UINT8, DType, byte_carried, lanes
 from ferrule.core.dtypes import dtype as find_dtype
-from ferrule.core.errors import DeviceError, DTypeError, Error, ShapeError
+from ferrule.core.errors import DeviceError, DTypeError, Error, ShapeError, either
 from ferrule.quant import arrays, shapes
 from ferrule.quant.form import Form, check_blocks, make_form
 from ferrule.quant.recipes import label_of, scheme_of
 from ferrule.quant.scheme import WIDE
-from ferrule.quant.static import choose_dtype, constant, either, refuse, static
+from ferrule.quant.static import choose_dtype, constant, refuse, static
 
 
 @static

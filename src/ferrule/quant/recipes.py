@@ -12,7 +12,7 @@ import numpy as np
 
 from ferrule.core.adapters import adapter_for
 from ferrule.core.dtypes import DType
-from ferrule.core.errors import Error, ShapeError
+from ferrule.core.errors import Error, ShapeError, either
 from ferrule.core.tracing import traceable_namespace
 from ferrule.kernels.registry import lookup
 from ferrule.quant.arrays import as_float32, beside, one_float
@@ -21,7 +21,7 @@ from ferrule.quant.delayed import DelayedState
 from ferrule.quant.modes import MODES, modes_of
 from ferrule.quant.scheme import E2M1, E2M3, E3M2, E4M3, E5M2, WHOLE, WIDE, Scheme
 from ferrule.quant.shapes import product
-from ferrule.quant.static import choose, choose_dtype, constant, either, is_integer, refuse, static
+from ferrule.quant.static import choose, choose_dtype, constant, is_integer, refuse, static
 from ferrule.quant.variants import DelayedUpdate, TensorScale
 
 _FP8: Final = (E4M3, E5M2)

@@ -6,13 +6,13 @@ import enum
 import functools
 import operator
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar, cast
 
 import numpy as np
 
 from ferrule.core.dtypes import dtype as find_dtype
-from ferrule.core.errors import DTypeError, Error
+from ferrule.core.errors import DTypeError, Error, either
 from ferrule.core.tracing import traced_as_constant
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -64,11 +64,6 @@ def constant(value: Any) -> Any:
     if isinstance(value, (tuple, list)):
         return tuple([constant(item) for item in value])
     return value
-
-
-def either(choices: Iterable[Any]) -> str:
-    *others, last = map(str, choices)
-    return f"{', '.join(others)} or {last}" if others else last
 
 
 def choose(what: str, value: Any, choices: Sequence[_T]) -> _T:
