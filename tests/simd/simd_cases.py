@@ -1,8 +1,8 @@
 """Inputs that reach every path of the CPU kernels, and checks of whichever back end is active."""
 
+import dataclasses
 import functools
 import itertools
-from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
@@ -15,6 +15,10 @@ from ferrule import recipes
 from ferrule.quant.error import measure
 
 WIDE = (ml_dtypes.bfloat16, np.float16, np.float32)
+#: Zeros, infinities, and quiet and signalling NaN with a payload, each with both signs.
+SPECIAL_FLOATS = np.uint32(
+    [sign | bits for sign in (0, 1 << 31) for bits in (0, 0x7F800000, 0x7FFFFFFF, 0x7FA00001)]
+).view(np.float32)
 SCALE_LAYOUTS = ("compact", "padded", "swizzled")
 _CLASSES = {
     "cast": recipes.Cast,
@@ -49,7 +53,7 @@ RECIPES = {
 }
 
 
-@dataclass(eq=False)
+@dataclasses.dataclass(eq=False)
 class Case:
     kind: str
     element: str
@@ -102,7 +106,7 @@ class Case:
             block=self.options.get("block"),
         )
         if self.kind != "cast":
-            assert_same_values(vectors.host(q.scale), scales, f"{what}: scales")
+            assert_same_bits(vectors.host(q.scale), scales, f"{what}: scales")
         assert_same_bits(vectors.host(q.data), data, f"{what}: data")
 
     def check(self):
@@ -122,10 +126,9 @@ class Case:
 
 
 def assert_same_values(actual, expected, what):
-    """Bit for bit, except that any NaN stands for any other."""
-    if actual.shape == expected.shape and actual.tobytes() != expected.tobytes():
-        with np.errstate(invalid="ignore"):
-            actual = np.where(np.isnan(actual) & np.isnan(expected), expected, actual)
+    """Bit for bit. Whatever NaN NumPy's arithmetic gave, ours is the positive quiet one."""
+    with np.errstate(invalid="ignore"):
+        expected = np.where(np.isnan(expected), expected.dtype.type("nan"), expected)
     assert_same_bits(actual, expected, what)
 
 
@@ -239,16 +242,21 @@ def _decodings():
             floats[:4, 0] = [0, np.inf, np.nan, 1]
             floats[4:68].view(np.uint32)[:] &= 0xFFFFF000  # Products that tie in 16 bits.
             recipe = recipes.Blockwise(element, (1, None))
-            found.append((recipe, element, finite, floats, floats, {}))
+            floats[68:76, 0] = SPECIAL_FLOATS
+            for given in (codes, finite):
+                found.append((recipe, element, given, floats, floats, {}))
     codes = np.tile(np.arange(256, dtype=np.uint8) % 16, (256, 1))
     scales = np.repeat(np.arange(256, dtype=np.uint8), 16).reshape(256, 16)
-    s, tensor = reference.decode(scales, "e4m3"), np.float32(0.37)
-    for name, factors in [
-        ("amax", (s * tensor) * np.float32(1 / 2688)),
-        ("global_scale", s * tensor),
-        ("global_divisor", s / tensor),
-    ]:
-        found.append((recipes.NVFP4(), "e2m1", codes, scales, factors, {name: float(tensor)}))
+    s = reference.decode(scales, "e4m3")
+    for tensor in np.append(np.float32(0.37), SPECIAL_FLOATS).reshape(-1, 1):
+        with np.errstate(all="ignore"):
+            factors = {
+                "amax": (s * tensor) * np.float32(1 / 2688),
+                "global_scale": s * tensor,
+                "global_divisor": s / tensor,
+            }
+        for name in factors:
+            found.append((recipes.NVFP4(), "e2m1", codes, scales, factors[name], {name: tensor}))
     return found
 
 
@@ -274,6 +282,39 @@ def check_measure():
         assert (found.max_error, found.nonfinite) == (np.abs(a - b).max(), np.sum(~finite))
         sums = [np.sum(a**2), np.sum((a - b) ** 2)]
         np.testing.assert_allclose([found.signal, found.noise], sums, rtol=1e-12)
+
+
+def _any_bits(rng, shape, dtype):
+    """Any value at all, and one in 16 a zero, an infinity or a NaN."""
+    x = np.frombuffer(rng.bytes(np.prod(shape) * np.dtype(dtype).itemsize), dtype).reshape(shape)
+    with np.errstate(invalid="ignore"):
+        special = rng.choice(SPECIAL_FLOATS, shape).astype(dtype)
+    return np.where(rng.integers(16, size=shape) == 0, special, x)
+
+
+def results_of_any_bits():
+    """The arrays that each operation gives for input that the reference leaves unspecified."""
+    rng, found = np.random.default_rng(0), {}
+    for (name, recipe), dtype in itertools.product(RECIPES.items(), WIDE):
+        x = _any_bits(rng, (64, 160), dtype)
+        multipliers = SPECIAL_FLOATS if name == "delayed" else [1]
+        for seed, (i, multiplier) in itertools.product((None, 1), enumerate(multipliers)):
+            for q in Case(*recipe, x, seed=seed, multiplier=multiplier).quantize("both"):
+                parts = (q.data, q.scale, q.amax, *map(q.dequantize, WIDE))
+                found[name, x.dtype.name, seed, i, q.layout] = [p for p in parts if p is not None]
+    for dtype in WIDE:
+        x, y = _any_bits(rng, (64, 160), dtype), _any_bits(rng, (64, 160), np.float32)
+        sums = np.float64(dataclasses.astuple(measure(x, y)))
+        found["reductions", x.dtype.name] = [ferrule.amax(x), sums]
+        for name, (i, amax) in itertools.product(("fp8", "nvfp4"), enumerate(SPECIAL_FLOATS)):
+            q = ferrule.quantize(x, name, amax=amax.reshape(1))
+            found[name, x.dtype.name, "amax", i] = [q.data, q.scale, q.amax, q.dequantize()]
+    multiplier, history, amax = (_any_bits(rng, (1024, n), np.float32) for n in (1, 4, 1))
+    for algo, hold in itertools.product(("max", "most_recent"), (False, True)):
+        delayed = recipes.Delayed("e4m3", history_len=4, algo=algo, hold_on_zero=hold)
+        state = delayed.update(recipes.DelayedState(multiplier, history), amax)
+        found["update", algo, hold] = [state.multiplier, state.history]
+    return found
 
 
 @functools.cache

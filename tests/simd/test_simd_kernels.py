@@ -8,6 +8,7 @@ import itertools
 import numpy as np
 import pytest
 import simd_cases as cases
+from quant_vectors import assert_same_bits
 from simd_backends import ON_X86, emulated, guarded, running_on
 
 from ferrule.quant import cpu
@@ -51,6 +52,18 @@ def test_every_code_decodes_under_every_scale(build):
 
 def test_measure_matches_numpy(build):
     cases.check_measure()
+
+
+@pytest.fixture(scope="module")
+def portable_results():
+    with running_on(guarded("portable")):
+        return cases.results_of_any_bits()
+
+
+def test_any_input_gives_the_bits_of_the_portable_build(portable_results, build):
+    for what, arrays in cases.results_of_any_bits().items():
+        for position, pair in enumerate(zip(arrays, portable_results[what], strict=True)):
+            assert_same_bits(*pair, f"{what}: array {position}")
 
 
 def test_empty_matrices_keep_their_shapes_and_fill_their_scales(build):

@@ -10,7 +10,10 @@ namespace {
 // Every element format fits in float16 with its exponent field as it is, subnormals included. So
 // shifts and the hardware's conversion decode it, up to a power of two, with no table and without
 // the slow arithmetic on float32 subnormals.
-template <Wide T, bool PerElement>
+//
+// Processors differ in the sign and payload of a NaN product, so `NonFinite` replaces each with one
+// quiet NaN. Without it the decoder is faster, and fails on a code or factor that could give NaN.
+template <Wide T, bool PerElement, bool NonFinite>
 class GeneralDecoder {
  public:
   struct Started {
@@ -24,33 +27,48 @@ class GeneralDecoder {
         field_((sign_bit(coding.element) - 1) << (10 - coding.element.mantissa_bits)),
         // Only FP8 has NaN codes. With five exponent bits they are float16's already.
         nan_(left_ == 1 && right_ ? field_ : -1),
-        rebias_(power_of_two(15 - coding.element.bias)) {}
+        rebias_(power_of_two(15 - coding.element.bias)),
+        magnitude_(sign_bit(coding.element) - 1),
+        largest_(largest_code(coding.element)) {}
 
-  FERRULE_INLINE Started start(U8 codes, int64_t, int64_t) const {
+  FERRULE_INLINE Started start(U8 codes, int64_t, int64_t) {
+    largest_seen_ = max(largest_seen_, codes & magnitude_);
     const U8 woven = weave(codes);
     return {halves((I16)zip_low<int8_t>(U8{}, woven)), halves((I16)zip_high<int8_t>(U8{}, woven))};
   }
-  FERRULE_INLINE void finish(const Started& started, int64_t row, int64_t i, char* y) const {
+  FERRULE_INLINE void finish(const Started& started, int64_t row, int64_t i, char* y) {
     const float* const factors = factors_.values + row * factors_.pitch;
     put(started.low, factors, i, y);
     put(started.high, factors, i + kChunk, y + kChunk * Bits<T>::kSize);
   }
-  FERRULE_INLINE bool succeeded() const { return true; }
+  // Negative factors fail too, which is harmless and saves clearing the sign.
+  FERRULE_INLINE bool succeeded() const {
+    return NonFinite || !(any(largest_seen_ > largest_) || any(highest_factor_ >= kInfinity));
+  }
 
  private:
   // `raised` has a code in the upper byte of each element.
   FERRULE_INLINE I16 halves(I16 raised) const {
-    const I16 shifted = (raised * left_) >> right_, magnitude = shifted & field_;
-    return magnitude | ((magnitude == nan_) & 0x7E00) | (shifted & splat<I16>(INT16_MIN));
+    const I16 half = (raised * left_) >> right_ & splat<I16>(field_ | INT16_MIN);
+    if constexpr (NonFinite) return half | (((half & field_) == nan_) & 0x7E00);
+    return half;
   }
 
-  FERRULE_INLINE void put(I16 halves, const float* factors, int64_t i, char* y) const {
+  static FERRULE_INLINE F32 canonical(F32 value) {
+    if constexpr (NonFinite) return value == value ? value : kQuietNan;
+    return value;
+  }
+
+  FERRULE_INLINE void put(I16 halves, const float* factors, int64_t i, char* y) {
     const auto factor = [&](int64_t at) FERRULE_INLINED {
       return PerElement ? load<F32>(factors + at) : splat<F32>(factors[at >> factors_.shift]);
     };
     const Pair scaled = from_halves(halves);
-    const F32 low = factor(i), high = PerElement || kChunk > 16 ? factor(i + kFloats) : low;
-    store_rounded<T>(y, {scaled.low * rebias_ * low, scaled.high * rebias_ * high});
+    constexpr bool kTwoFactors = PerElement || kChunk > 16;
+    const F32 low = factor(i), high = kTwoFactors ? factor(i + kFloats) : low;
+    highest_factor_ = max(highest_factor_, kTwoFactors ? max((U32)low, (U32)high) : (U32)low);
+    store_rounded<T>(
+        y, {canonical(scaled.low * rebias_ * low), canonical(scaled.high * rebias_ * high)});
   }
 
   Factors factors_;
@@ -58,6 +76,9 @@ class GeneralDecoder {
   int right_;
   int16_t field_, nan_;
   float rebias_;
+  uint8_t magnitude_, largest_;
+  U8 largest_seen_{};
+  U32 highest_factor_{};
 };
 
 template <Wide T, typename Decoder>
@@ -104,7 +125,8 @@ template <Wide T, bool PerElement>
 void decode_by(const Source& codes, const Coding& coding, Target y) {
   for_whole_steps(codes, coding.packed ? 4 : 8, y, 8 * Bits<T>::kSize, [&](const Steps& steps) {
     if (decode_quickly<T, PerElement>(steps, coding)) return;
-    decode_steps<T, GeneralDecoder<T, PerElement>>(steps, coding);
+    if (decode_steps<T, GeneralDecoder<T, PerElement, false>>(steps, coding)) return;
+    decode_steps<T, GeneralDecoder<T, PerElement, true>>(steps, coding);
   });
 }
 

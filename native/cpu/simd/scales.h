@@ -7,8 +7,6 @@
 namespace ferrule::cpu {
 namespace {
 
-constexpr float kQuietNan = __builtin_nanf("");
-
 // 2^(code - 127), which is subnormal for 0.
 FERRULE_INLINE F32 e8m0_value(I32 code) { return (F32)max(code << 23, splat<I32>(1 << 22)); }
 
@@ -136,15 +134,12 @@ inline void narrow_scales(const uint32_t* scales, int64_t count, char* bytes) {
   }
 }
 
-// One NaN for all, which round_to_bfloat16 keeps.
-FERRULE_INLINE F32 canonical(F32 factor) { return factor == factor ? factor : kQuietNan; }
-
 template <typename Scales>
 void byte_factors(const Scales format, const char* scales, int64_t count, float* factors) {
   for (int64_t i = 0; i < count; i += kChunk) {
     const U16 codes = weave(zero_extend(load<HalfBytes>(scales + i)));
-    store_pair(factors + i, {canonical(format.factor((I32)zip_low<int16_t>(codes, U16{}))),
-                             canonical(format.factor((I32)zip_high<int16_t>(codes, U16{})))});
+    store_pair(factors + i, {format.factor((I32)zip_low<int16_t>(codes, U16{})),
+                             format.factor((I32)zip_high<int16_t>(codes, U16{}))});
   }
 }
 
@@ -155,7 +150,7 @@ inline void scale_factors(const Scaling& scaling, const char* scales, int64_t co
     return byte_factors(Nvfp4Scales(scaling), scales, count, factors);
   }
   for (int64_t i = 0; i < count; i += kFloats) {
-    store(factors + i, canonical(load<F32>(scales + i * sizeof(float))));
+    store(factors + i, load<F32>(scales + i * sizeof(float)));
   }
 }
 

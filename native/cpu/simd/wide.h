@@ -10,6 +10,7 @@ namespace {
 constexpr int kChunk = 2 * kFloats;
 constexpr int32_t kInfinity = 0x7F800000;
 constexpr float kLargest = __FLT_MAX__;
+constexpr float kQuietNan = __builtin_nanf("");
 
 template <Wide T>
 struct Bits {
