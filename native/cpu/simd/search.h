@@ -87,7 +87,8 @@ void search_among(const Scaling& scaling, const Columns& columns, const float* m
     each([&](int i) {
       // Out of range, the default stands in: it cannot pass its own bar.
       const I32 fallback = load<I32>(defaults + i), code = fallback + offset;
-      store(codes + i, (code < Scales::kFirstCode) | (code > Scales::kLastCode) ? fallback : code);
+      const I32 outside = (code < Scales::kFirstCode) | (code > Scales::kLastCode);
+      store(codes + i, outside ? fallback : code);
     });
     block_errors(format, rounder, columns, codes, weights, errors);
     each([&](int i) {

@@ -106,7 +106,7 @@ class NibbleEncoder {
       const U16 raw = load<U16>(x + k * kBytes);
       // Ties go up in the upper half of a binade and down in the lower. So everything loses a
       // little, and the upper half gets it back.
-      const auto doubled = (I8)(raw + raw), upper = doubled < (I8)splat<U16>(0x8000);
+      const I8 doubled = (I8)(raw + raw), upper = (I8)(doubled < (I8)splat<U16>(0x8000));
       const U16 offsets = offsets_at<PerElement>(factors_, row * factors_.pitch, i + k * kChunk);
       return (I16)(subtract_or_zero((U16)(doubled - upper), offsets) >> 6);
     };
