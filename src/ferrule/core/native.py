@@ -12,6 +12,7 @@ from typing import Any, Final
 
 from ferrule.core.dtypes import DTYPES, DType, byte_carried, dtype, lanes
 from ferrule.core.errors import Code, Error
+from ferrule.core.extras import check_version
 from ferrule.core.raw import RawArray
 
 #: The code for each kind of error that a TVM FFI function or a Python callable may raise.
@@ -34,9 +35,16 @@ def _package_folder(name: str) -> str:
     return next(iter(spec.submodule_search_locations))
 
 
+def _load_tvm_ffi(folder: str) -> None:
+    # Global, so that libraries which link to it by name, or not at all, share this one copy.
+    library = ctypes.CDLL(f"{folder}/lib/libtvm_ffi.so", mode=ctypes.RTLD_GLOBAL)
+    version = (ctypes.c_uint32 * 3)()
+    library.TVMFFIGetVersion(version)
+    check_version("tvm_ffi", ".".join(map(str, version)))
+
+
 TVM_FFI_FOLDER: Final = _package_folder("tvm_ffi")
-# Global, so that libraries which link to it by name, or not at all, share this one copy.
-ctypes.CDLL(f"{TVM_FFI_FOLDER}/lib/libtvm_ffi.so", mode=ctypes.RTLD_GLOBAL)
+_load_tvm_ffi(TVM_FFI_FOLDER)
 extension: Final[Any] = importlib.import_module("ferrule._native")
 
 
