@@ -24,7 +24,10 @@ _TYPES = {
     "F8_E5M2": ml_dtypes.float8_e5m2,
     "F8_E8M0": ml_dtypes.float8_e8m0fnu,
     "U8": np.uint8,
+    "I32": np.int32,
     "I64": np.int64,
+    "BOOL": np.bool_,
+    "C64": np.complex64,
 }
 
 

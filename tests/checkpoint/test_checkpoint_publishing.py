@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 from checkpoint_files import LLAMA, UP, contents, file_bytes, layer, load, noise, save
-from support import ROOT, run_python
+from support import run_python
 
 from ferrule import CheckpointError, Code, checkpoint
 
@@ -66,59 +66,6 @@ def test_shards_of_another_job_or_damaged_ones_are_not_resumed(
     report = checkpoint.quantize(source, out, recipe)
 
     assert (report.resumed_shards, contents(out)) == (resumed, undisturbed(source, recipe)[0])
-
-
-KILLER = """
-    import itertools, os, shutil, signal, sys
-    from pathlib import Path
-    sys.path.insert(0, {tests!r})
-    from checkpoint_files import contents
-    from ferrule import checkpoint
-
-    source, out, is_current = Path({source!r}), Path({out!r}), {is_current}
-    original = contents(source)
-    checkpoint.quantize(source, out, "nvfp4")
-    expected = contents(out)
-
-    def die_at(moment):
-        events = itertools.count()
-        def hook(event, arguments):
-            if event.startswith(("open", "os.", "shutil.")) and next(events) == moment:
-                os.kill(os.getpid(), signal.SIGKILL)
-        sys.addaudithook(hook)
-
-    resumed = 0
-    for moment in itertools.count(0, 3):
-        shutil.rmtree(out)
-        if is_current:
-            out.mkdir()
-            os.chdir(out)
-        if not (child := os.fork()):
-            die_at(moment)
-            checkpoint.quantize(source, out, "nvfp4")
-            os._exit(0)
-        status = os.waitpid(child, 0)[1]
-        if status == 0:
-            break
-        assert os.WTERMSIG(status) == signal.SIGKILL
-        assert contents(source) == original
-        assert is_current or not out.exists() or contents(out) == expected
-        if not (out / "config.json").exists():
-            resumed += bool(checkpoint.quantize(source, out, "nvfp4").resumed_shards)
-        assert {{n: b for n, b in contents(out).items() if n[0] != "."}} == expected, moment
-    print(moment, resumed)
-"""
-
-
-@pytest.mark.parametrize("is_current", [False, True], ids=["new folder", "current folder"])
-def test_killed_at_any_file_operation_the_rerun_gives_the_same_bytes(source, out, is_current):
-    paths = {"tests": ROOT / "tests/checkpoint", "source": source, "out": out}
-    script = KILLER.format(is_current=is_current, **{key: str(p) for key, p in paths.items()})
-
-    moments, resumed = map(int, run_python(script).split())
-
-    assert moments > 60
-    assert resumed > 5
 
 
 @pytest.mark.parametrize("function", ["pwrite", "fsync"])

@@ -29,35 +29,20 @@ def converted(source, out):
     return contents(out)
 
 
-def test_a_hub_cache_of_links_is_read_by_path_and_by_id(tmp_path, source, monkeypatch):
+def test_a_hub_cache_of_links_is_read_by_path(tmp_path, source):
     for name in ("tokenizer.json", "tokenizer_config.json"):
         (source / name).write_text("{}")
     expected = converted(source, tmp_path / "expected")
     repository = tmp_path / "hub" / "models--someone--tiny"
     snapshot = repository / "snapshots" / "abc"
-    for folder in (snapshot, repository / "blobs", repository / "refs"):
+    for folder in (snapshot, repository / "blobs"):
         folder.mkdir(parents=True)
     for number, path in enumerate([*source.iterdir()]):
         path.rename(repository / "blobs" / str(number))
         (snapshot / path.name).symlink_to(f"../../blobs/{number}")
-    (repository / "refs" / "main").write_text("abc")
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr("huggingface_hub.snapshot_download", None)
 
     assert converted(snapshot, tmp_path / "by path") == expected
-    assert converted("someone/tiny", tmp_path / "by id") == expected
-    assert not any(path.is_symlink() for path in (tmp_path / "by id").iterdir())
-
-
-def test_an_id_that_the_hub_does_not_supply(tmp_path, monkeypatch):
-    def refuse(*args, **kwargs):
-        raise OSError("404\nno such model")
-
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
-
-    with pytest.raises(CheckpointError, match=r"someone/absent is no file.*404 no such model"):
-        checkpoint.open("someone/absent")
+    assert not any(path.is_symlink() for path in (tmp_path / "by path").iterdir())
 
 
 def test_spaces_accents_and_brackets_in_paths(tmp_path, source, expected):

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 FLOAT32 = dtype("float32")
 _KERNEL_BLOCKS = (PER_TENSOR, PER_ROW, *((size, size) for size in (16, 32, 64, 128)))
-_UNSIGNED = {1: np.uint8, 2: np.uint16, 4: np.uint32}
+_UNSIGNED = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64}
 
 
 class Coded(NamedTuple):

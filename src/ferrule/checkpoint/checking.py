@@ -11,12 +11,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ferrule.checkpoint import arithmetic, audit, tiles
+from ferrule.checkpoint import arithmetic, audit, comparing, tiles
 from ferrule.checkpoint.architecture import Role
 from ferrule.checkpoint.arithmetic import FLOAT32, Coded
-from ferrule.checkpoint.files import Buffers
+from ferrule.checkpoint.files import Array, Buffers
 from ferrule.checkpoint.model import Model
-from ferrule.checkpoint.reports import CheckedTensor, CheckReport, Finding, Tally, spelled
+from ferrule.checkpoint.reports import (
+    LEAST_SNR_DB,
+    CheckedTensor,
+    CheckReport,
+    Finding,
+    Tally,
+    spelled,
+)
 from ferrule.checkpoint.source import Location
 from ferrule.checkpoint.steps import describe, first_not_finite, read_values
 from ferrule.checkpoint.team import TIMEOUT, joined
@@ -24,8 +31,6 @@ from ferrule.checkpoint.tiles import Tile
 from ferrule.checkpoint.weight import Weight
 from ferrule.checkpoint.workers import Progress, Task, Workers
 
-#: FP4 keeps about 18 dB and FP8 about 31. Swapped nibbles give -3.
-LEAST_SNR_DB = 10.0
 # An inverted scale turns an amax of a into 448^2 / a, or for NVFP4 into 2688^2 / a.
 _IMPLAUSIBLE = {False: 4096.0, True: 32768.0}
 
@@ -62,13 +67,16 @@ def check(
             }
         )
         findings = audit.all_findings(model)
-        findings += [Finding("warning", "index", "", note) for note in model.source.notes]
+        sources = [model.source, original.source] if original else [model.source]
+        findings += [Finding("warning", "index", "", note) for s in sources for note in s.notes]
         pairs = [(weight, _partner(weight, original)) for weight in model.weights.values()]
         tasks = [task for pair in pairs for task in _tasks(*pair)]
         workers = Workers(team, sum(task.elements for task in tasks), progress)
         seen: dict[str, list[_Seen]] = defaultdict(list)
         for name, result in workers.share(tasks, range(team.size)):
             seen[name].append(_Seen._make(result))
+        for opened in sources:
+            opened.require_unchanged()
     tensors = []
     for weight, partner in pairs:
         tally = Tally()
@@ -96,11 +104,21 @@ def check(
 def _partner(weight: Weight, original: Model | None) -> Weight | None:
     """The original of `weight`, if the two can be compared."""
     other = original.weights.get(weight.name) if original else None
-    if other is None or other.dense_shape != weight.dense_shape:
-        return None
+    return other if other and not _mismatch(weight, other) else None
+
+
+def _mismatch(weight: Weight, other: Weight) -> str | None:
+    """Why a weight cannot be compared with its original."""
+    if weight.dense_shape != other.dense_shape:
+        return (
+            f"has shape {list(weight.dense_shape)}, and in the original {list(other.dense_shape)}"
+        )
     if weight.format and other.format and weight.transposed != other.transposed:
-        return None
-    return other if weight.has_values and other.has_values else None
+        return "has its blocks along another axis than the original's; dequantize one of the two"
+    is_packed = comparing.is_packed(weight) or comparing.is_packed(other)
+    if is_packed and weight.storage != other.storage:
+        return f"is {weight.storage}, and in the original {other.storage}"
+    return None
 
 
 def _aligned(*weights: Weight) -> list[Weight]:
@@ -112,32 +130,55 @@ def _aligned(*weights: Weight) -> list[Weight]:
 
 
 def _tasks(weight: Weight, partner: Weight | None) -> Iterator[Task[_Seen]]:
-    if weight.has_values:
+    if partner or not comparing.is_exact(weight):
         weights = _aligned(weight, partner) if partner else _aligned(weight)
         for tile in tiles.cut(*weights):
             yield Task(weight.name, tile.elements, partial(_inspect, weights, tile))
 
 
 def _inspect(weights: list[Weight], tile: Tile, buffers: Buffers) -> _Seen:
-    weight, fault = weights[0], None
+    weight, values, fault = weights[0], None, None
     if weight.format:
         coded = tiles.read_coded(weight, tile, buffers, "result")
         fault = _scale_fault(weight, tile, coded)
         values = arithmetic.decode(coded, FLOAT32, buffers, "result")
+
+    def numbers() -> list[Array]:
+        purposes = zip(weights, ("result", "source"), strict=False)
+        return [comparing.read_numbers(w, tile, buffers, purpose) for w, purpose in purposes]
+
+    largest = arithmetic.amax(values) if values else 0.0
+    if all(w.has_values for w in weights):
+        values = values or tiles.read_dense(weight, tile, buffers, "result")
+        reference = read_values(weights[1], tile, buffers) if weights[1:] else values
+        tally = arithmetic.compare(reference, values)
     else:
-        values = tiles.read_dense(weight, tile, buffers, "result")
-    reference = read_values(weights[1], tile, buffers) if weights[1:] else values
-    tally = arithmetic.compare(reference, values)
+        arrays = numbers()
+        tally = comparing.compare(arrays[-1], arrays[0])
     if tally.not_finite and not fault:
-        widened = arithmetic.widen(values)
-        # Masks are stored as -inf, and an original's own faults are not this checkpoint's.
-        position = first_not_finite(
-            widened if weight.format else np.nan_to_num(widened, nan=np.nan)
-        )
-        if position is not None:
-            fault = "values", weight.name, describe(weight, tile, widened, position)
+        fault = _value_fault(weight, tile, *numbers())
     tally = tally._replace(not_finite=tally.not_finite if fault else 0)
-    return _Seen(tally, arithmetic.amax(values) if weight.format else 0.0, fault)
+    return _Seen(tally, largest, fault)
+
+
+def _value_fault(
+    weight: Weight, tile: Tile, values: Array, reference: Array | None = None
+) -> tuple[str, str, str] | None:
+    shown = np.abs(values) if np.iscomplexobj(values) else values
+    # Masks are stored as -inf, and an original's own faults are not this checkpoint's.
+    position = first_not_finite(shown if weight.format else np.nan_to_num(shown, nan=np.nan))
+    if position is not None:
+        return "values", weight.name, describe(weight, tile, shown, position)
+    if reference is None or weight.format:
+        return None
+    differs = (
+        (np.isinf(values) | np.isinf(reference)) & (values != reference) & ~np.isnan(reference)
+    )
+    if differs.any():
+        position = tuple(map(int, np.argwhere(differs)[0]))
+        message = f"{describe(weight, tile, shown, position)}, unlike the original"
+        return "original", weight.name, message
+    return None
 
 
 def _scale_fault(weight: Weight, tile: Tile, coded: Coded) -> tuple[str, str, str] | None:
@@ -167,6 +208,10 @@ def _judge(
     if scale and is_huge and (partner is None or tally.snr_db < 0):
         message = f"looks inverted: it makes values of {weight.name} as large as {largest:.3g}"
         return Finding("error", "scale", scale.name, message)
+    if tally.changed and comparing.is_exact(weight):
+        unit = "bytes" if comparing.is_packed(weight) else "values"
+        message = f"differs from the original in {tally.changed:,} of its {unit}"
+        return Finding("error", "original", weight.name, message)
     if partner is None or tally.snr_db >= LEAST_SNR_DB:
         return None
     cause = ": its nibbles are swapped" if _has_swapped_nibbles(weight, partner) else ""
@@ -175,7 +220,7 @@ def _judge(
 
 
 def _has_swapped_nibbles(weight: Weight, partner: Weight) -> bool:
-    if not (weight.format and weight.format.is_packed):
+    if not (weight.format and weight.format.is_packed and partner.has_values):
         return False
     weight, partner = _aligned(weight, partner)
     tile, buffers = next(tiles.cut(weight, partner)), Buffers()
@@ -194,8 +239,7 @@ def _unmatched(model: Model, original: Model) -> Iterator[Finding]:
             finding = Finding("error", "original", name, "is in the original, but missing here")
             is_tied = original.architecture.role(name) is Role.TIED_HEAD
             yield replace(finding, severity="warning") if is_tied else finding
-        elif weight and weight.dense_shape != other.dense_shape:
-            shapes = f"{list(weight.dense_shape)}, and in the original {list(other.dense_shape)}"
-            yield Finding("error", "original", name, f"has shape {shapes}")
+        elif weight and (message := _mismatch(weight, other)):
+            yield Finding("error", "original", name, message)
     for name in sorted(model.weights.keys() - original.weights.keys()):
         yield Finding("warning", "original", name, "is not in the original")

@@ -19,6 +19,7 @@ from ferrule.core.errors import CheckpointError, Code
 Array = NDArray[Any]
 
 _ALIGNMENT = 64
+_COPY_BYTES = 1 << 20
 _WRITE_BACK_BYTES = 1 << 18
 _START_WRITING = 2  # SYNC_FILE_RANGE_WRITE
 _sync_file_range = ctypes.CDLL(None).sync_file_range
@@ -42,8 +43,12 @@ def reporting(action: str, path: Path | str) -> Iterator[None]:
     except OSError as error:
         raise CheckpointError(
             f"cannot {action} {error.filename or path}: {error.strerror or error}",
-            code=_CODES.get(error.errno or 0, Code.UNAVAILABLE),
+            code=code_of(error),
         ) from None
+
+
+def code_of(error: OSError) -> Code:
+    return _CODES.get(error.errno or 0, Code.UNAVAILABLE)
 
 
 def aligned(size: int) -> Array:
@@ -90,6 +95,8 @@ def read_runs(tensor: Stored, start: int, stride: int, out: Array) -> Array:
                         code=Code.DATA_LOSS,
                     )
                 view, position = view[count:], position + count
+        if tensor.stamp:
+            tensor.stamp.require(tensor.path, descriptor)
     return out
 
 
@@ -107,6 +114,48 @@ def write_runs(tensor: Stored, start: int, stride: int, values: Array) -> None:
                     # Starts the disk on these pages now, so the closing fsync has little to do.
                     _sync_file_range(descriptor, position, count, _START_WRITING)
                 view, position = view[count:], position + count
+
+
+def copy(origin: Path, target: Path) -> None:
+    """Unlike `shutil.copyfile`, this knows which of the two files an error is about."""
+    with (
+        _opened(origin, os.O_RDONLY, "read") as descriptor,
+        reporting("write", target),
+        target.open("wb") as file,
+    ):
+        while True:
+            with reporting("read", origin):
+                chunk = os.read(descriptor, _COPY_BYTES)
+            if not chunk:
+                return
+            file.write(chunk)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Writes a file that appears whole or not at all. An existing one keeps its mode and group."""
+    try:
+        if path.exists() and not path.is_file():  # A pipe or a device cannot be replaced.
+            path.write_bytes(content)
+            return
+        target = Path(os.path.realpath(path))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_name(f".ferrule-{os.urandom(8).hex()}")
+        try:
+            with draft.open("xb") as file:
+                if target.exists():
+                    before = target.stat()
+                    with contextlib.suppress(PermissionError):
+                        os.fchown(file.fileno(), -1, before.st_gid)
+                    os.fchmod(file.fileno(), before.st_mode & 0o777)
+                file.write(content)
+            sync(draft)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:  # Its file name may be the draft's.
+        raise CheckpointError(
+            f"cannot write {path}: {error.strerror}", code=code_of(error)
+        ) from None
 
 
 def sync(path: Path) -> None:

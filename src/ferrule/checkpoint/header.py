@@ -12,6 +12,7 @@ from typing import Any, BinaryIO, TypeGuard
 
 from ferrule.checkpoint.documents import MAX_BYTES, parse_object
 from ferrule.checkpoint.foreign import PEEK_BYTES, identify
+from ferrule.checkpoint.stamps import Stamp
 from ferrule.core.dtypes import DType, dtype
 from ferrule.core.errors import CheckpointError, Code, DTypeError
 
@@ -30,6 +31,8 @@ class Stored:
     shape: tuple[int, ...]
     path: Path = Path()
     offset: int = 0
+    #: The version of the file whose header gave `offset`.
+    stamp: Stamp | None = None
 
     @property
     def count(self) -> int:
@@ -48,12 +51,15 @@ class Shard:
     metadata: Mapping[str, str]
 
 
-def read_shard(path: Path) -> Shard:
+def read_shard(path: Path, stamp: Stamp) -> Shard:
     with path.open("rb") as file:
-        return parse_shard(file, path.stat().st_size, path)
+        try:
+            return parse_shard(file, stamp.size, path, stamp)
+        finally:
+            stamp.require(path, file.fileno())
 
 
-def parse_shard(file: BinaryIO, size: int, path: Path) -> Shard:
+def parse_shard(file: BinaryIO, size: int, path: Path, stamp: Stamp | None = None) -> Shard:
     """Reads the header of `file`, whose tensors must fill the rest of its `size` bytes exactly."""
     start = file.read(PEEK_BYTES)
     if kind := identify(start):
@@ -78,7 +84,7 @@ def parse_shard(file: BinaryIO, size: int, path: Path) -> Shard:
     metadata = entries.pop("__metadata__", None) or {}
     if not isinstance(metadata, dict) or not all(map(_is_text, [*metadata, *metadata.values()])):
         raise CheckpointError(f"{what} has __metadata__ that is not a map of strings")
-    tensors = [_parse_entry(name, entry, path, base) for name, entry in entries.items()]
+    tensors = [_parse_entry(name, entry, path, base, stamp) for name, entry in entries.items()]
     tensors.sort(key=lambda tensor: (tensor.offset, tensor.size))
     _require_tiling(tensors, path, base, size)
     return Shard(path, size, {tensor.name: tensor for tensor in tensors}, metadata)
@@ -104,13 +110,13 @@ def lay_out(
     text += b" " * (-len(text) % 8)
     header = len(text).to_bytes(_LENGTH_BYTES, "little") + text
     placed = {
-        tensor.name: replace(tensor, path=path, offset=len(header) + begin)
+        tensor.name: replace(tensor, path=path, offset=len(header) + begin, stamp=None)
         for tensor, begin in zip(ordered, begins, strict=True)
     }
     return header, Shard(path, len(header) + end, placed, metadata)
 
 
-def _parse_entry(name: str, entry: Any, path: Path, base: int) -> Stored:
+def _parse_entry(name: str, entry: Any, path: Path, base: int, stamp: Stamp | None) -> Stored:
     def malformed(problem: str) -> CheckpointError:
         return CheckpointError(f"{path}: tensor {name!r} {problem}")
 
@@ -132,7 +138,7 @@ def _parse_entry(name: str, entry: Any, path: Path, base: int) -> Stored:
         raise malformed(f"has the impossible shape {shape!r:.80}")
     if not _is_sizes(offsets) or len(offsets) != 2 or offsets[0] > offsets[1]:
         raise malformed(f"has the impossible offsets {offsets!r:.80}")
-    tensor = Stored(name, element, tuple(shape), path, base + offsets[0])
+    tensor = Stored(name, element, tuple(shape), path, base + offsets[0], stamp)
     if tensor.count * element.bits != 8 * (offsets[1] - offsets[0]):
         raise malformed(f"is {label} of shape {shape}, which does not fit its offsets {offsets}")
     return tensor

@@ -10,13 +10,21 @@ from ferrule.checkpoint import dialects
 from ferrule.checkpoint.formats import DENSE, NVFP4, RECIPES, RULES, Format
 from ferrule.checkpoint.model import Model
 from ferrule.checkpoint.planning import Plan, plan_convert, plan_dequantize, plan_quantize
-from ferrule.checkpoint.reports import Action, Report, Tally, TensorReport
+from ferrule.checkpoint.reports import (
+    LEAST_SNR_DB,
+    Action,
+    Finding,
+    Report,
+    Tally,
+    TensorReport,
+    grouped,
+)
 from ferrule.checkpoint.source import Location
 from ferrule.checkpoint.staging import Staging
 from ferrule.checkpoint.steps import Step
 from ferrule.checkpoint.team import TIMEOUT, joined
 from ferrule.checkpoint.workers import Progress
-from ferrule.checkpoint.writing import Writer
+from ferrule.checkpoint.writing import Writer, file_names
 from ferrule.core.dtypes import dtype as find_dtype
 from ferrule.core.errors import CheckpointError, DTypeError
 
@@ -129,9 +137,11 @@ def _run(
         plan = make_plan(model)
         team.agree({"dry run": dry_run})
         if dry_run:
+            plan.warnings += staging.preview(file_names(plan))
             return _report(plan, staging, None, 0)
         writer = Writer(plan, staging, team, progress)
         writer.run()
+        plan.warnings += writer.warnings
     return _report(plan, staging, writer.tallies, writer.resumed)
 
 
@@ -139,8 +149,7 @@ def _report(
     plan: Plan, staging: Staging, tallies: Mapping[str, Tally] | None, resumed: int
 ) -> Report:
     tensors = [_tensor_report(step, tallies and tallies[step.source.name]) for step in plan.steps]
-    total = functools.reduce(Tally.plus, tallies.values()) if tallies else None
-    is_measured = total is not None and any(step.target.format for step in plan.steps)
+    measured = [tallies[s.source.name] for s in plan.steps if s.target.format] if tallies else []
     return Report(
         command=plan.settings["command"],
         source=plan.model.source.label,
@@ -151,7 +160,7 @@ def _report(
         dry_run=tallies is None,
         bytes_before=sum(tensor.bytes_before for tensor in tensors),
         bytes_after=sum(tensor.bytes_after for tensor in tensors),
-        snr_db=total.snr_db if total and is_measured else None,
+        snr_db=functools.reduce(Tally.plus, measured).snr_db if measured else None,
         resumed_shards=resumed,
         dropped=tuple(plan.dropped),
         warnings=(*plan.warnings, *(_value_warnings(plan, tallies) if tallies else ())),
@@ -177,10 +186,22 @@ def _tensor_report(step: Step, tally: Any) -> TensorReport:
     )
 
 
+def _harm(step: Step, tally: Tally) -> Finding | None:
+    if tally.not_finite:
+        message = f"was copied as it is, with {tally.not_finite:,} NaN or infinite values"
+        return Finding("warning", "values", step.source.name, message)
+    if tally.snr_db < LEAST_SNR_DB:
+        message = (
+            f"is ruined in {step.target.storage}, with a signal-to-noise of "
+            f"{tally.snr_db:.1f} dB: its values are out of that format's range"
+        )
+        return Finding("warning", "original", step.source.name, message)
+    return None
+
+
 def _value_warnings(plan: Plan, tallies: Mapping[str, Tally]) -> Iterable[str]:
-    for name, tally in tallies.items():
-        if tally.not_finite:
-            yield f"{name} was copied as it is, with {tally.not_finite:,} NaN or infinite values"
+    harms = (_harm(step, tallies[step.source.name]) for step in plan.steps)
+    yield from map(str, grouped(filter(None, harms)))
     moved = [
         step.source.name
         for step in plan.steps

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ferrule.checkpoint.architecture import Architecture
+from ferrule.checkpoint.companions import CONFIG, MODELOPT_CONFIG
 from ferrule.checkpoint.dialects import detect
-from ferrule.checkpoint.dialects.base import Suffixes
+from ferrule.checkpoint.dialects.base import Declaration, Suffixes
 from ferrule.checkpoint.files import read_whole
 from ferrule.checkpoint.formats import DENSE, E2M1, E4M3, E5M2, E8M0, RECIPES, Format
 from ferrule.checkpoint.header import Stored
@@ -40,10 +42,7 @@ class Model:
     def __init__(self, location: Location) -> None:
         self.source = source = open_source(location)
         self.dialect = detect(source)
-        declared = self.dialect and source.quantization
-        self.declaration = (
-            self.dialect.declaration(source.quantization) if self.dialect and declared else None
-        )
+        self.declaration = self._declaration()
         #: Tensors whose values cannot be known.
         self.unreadable: list[Finding] = []
         self._rest = dict(source.tensors)
@@ -64,6 +63,23 @@ class Model:
             more = f" ({len(others)} more; `ferrule check` lists them)" if others else ""
             raise CheckpointError(f"{model.source.label}: {first}{more}")
         return model
+
+    def _declaration(self) -> Declaration | None:
+        if not (self.dialect and self.source.quantization):
+            return None
+        with self._reading_config():
+            declaration = self.dialect.declaration(self.source.quantization)
+        return replace(declaration, formats=self._reading_config()(declaration.formats))
+
+    @contextlib.contextmanager
+    def _reading_config(self) -> Iterator[None]:
+        """Names the file in the errors of a dialect, which sees only its contents."""
+        try:
+            yield
+        except CheckpointError as error:
+            names = (CONFIG, MODELOPT_CONFIG)
+            files = " or ".join(str(path) for path in self.source.stamps if path.name in names)
+            raise CheckpointError(f"{files}: {error}", code=error.code) from None
 
     def _quantized(self) -> Iterator[Weight]:
         if self.dialect is None:

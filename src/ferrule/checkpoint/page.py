@@ -5,6 +5,7 @@ from __future__ import annotations
 import html
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from ferrule.checkpoint.reports import CheckedTensor, CheckReport, decibels, printable
@@ -52,24 +53,23 @@ def render(report: CheckReport) -> str:
 
 def _heat_map(tensors: Sequence[CheckedTensor]) -> str:
     """`tensors` come worst first, so a cell that stands for many experts shows their worst."""
-    cells: dict[tuple[str, str], CheckedTensor] = {}
+    layers: dict[str, dict[str, CheckedTensor]] = defaultdict(dict)
     for tensor in tensors:
         module = tensor.name.removesuffix(".weight")
         found = _LAYER.fullmatch(module)
-        place = (found[1], _NUMBER.sub("*", found[2])) if found else ("other", module)
-        cells.setdefault(place, tensor)
-    layers = sorted({layer for layer, _ in cells}, key=_by_number)
-    projections = sorted({projection for _, projection in cells})
-    rows = (
-        f"<th>{_text(layer)}</th>" + "".join(_heat(cells.get((layer, p))) for p in projections)
-        for layer in layers
-    )
-    return f'<div class="map">{_table(["Layer", *projections], rows)}</div>'
+        layer, projection = (found[1], _NUMBER.sub("*", found[2])) if found else ("other", module)
+        layers[layer].setdefault(projection, tensor)
+    # Only layers with the same projections share a table, as empty cells would grow quadratically.
+    tables: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for layer in sorted(layers, key=_by_number):
+        cells = dict(sorted(layers[layer].items()))
+        tables[tuple(cells)].append(f"<th>{_text(layer)}</th>{''.join(map(_heat, cells.values()))}")
+    parts = (_table(["Layer", *projections], rows) for projections, rows in tables.items())
+    return f'<div class="map">{"".join(parts)}</div>'
 
 
-def _heat(tensor: CheckedTensor | None) -> str:
-    if tensor is None or tensor.snr_db is None:
-        return "<td></td>"
+def _heat(tensor: CheckedTensor) -> str:
+    assert tensor.snr_db is not None
     share = min(max((tensor.snr_db - _WORST_DB) / (_BEST_DB - _WORST_DB), 0), 1)
     colour = f"background: hsl({share * _BEST_HUE:.0f} 75% 76%)"
     value = decibels(tensor.snr_db).removesuffix(" dB")

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from ferrule.checkpoint import audit, selection
 from ferrule.checkpoint.architecture import Role
 from ferrule.checkpoint.arithmetic import Choice
-from ferrule.checkpoint.companions import CONFIG
+from ferrule.checkpoint.companions import CONFIG, Companions
 from ferrule.checkpoint.dialects.base import Contents, Dialect
 from ferrule.checkpoint.documents import Json
 from ferrule.checkpoint.formats import DENSE, MXFP4, NVFP4, RULES, Format
 from ferrule.checkpoint.header import Stored
 from ferrule.checkpoint.model import Model
+from ferrule.checkpoint.reports import listed
 from ferrule.checkpoint.selection import Decision
 from ferrule.checkpoint.steps import Step
 from ferrule.checkpoint.weight import Weight
@@ -32,13 +32,17 @@ class Plan:
     steps: list[Step]
     documents: dict[str, Json]
     warnings: list[str]
-    companions: list[Path] = field(init=False)
+    companions: Companions = field(init=False)
 
     def __post_init__(self) -> None:
-        self.companions, left = self.model.source.companions()
+        self.companions = self.model.source.companions()
         self.warnings[:0] = audit.reading_notes(self.model)
-        if left:
-            self.warnings.append(f"not copied, as they are other weights: {', '.join(left)}")
+        if left := self.companions.other_weights:
+            self.warnings.append(f"not copied, as they are other weights: {listed(left)}")
+        if left := self.companions.unreadable:
+            self.warnings.append(
+                f"not copied, as they are links, special files or unreadable: {listed(left)}"
+            )
         names: set[str] = set()
         for tensor in (tensor for step in self.steps for tensor in step.target.tensors):
             if tensor.name in names:

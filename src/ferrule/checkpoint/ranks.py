@@ -19,7 +19,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ferrule.checkpoint.team import Team
+from ferrule.checkpoint.team import Team, start
 from ferrule.core.errors import CheckpointError, Code, Error
 from ferrule.core.extras import require
 
@@ -47,7 +47,7 @@ class Ranks(Team):
         self._thread = threading.Thread(target=self._serve, name="ferrule-ranks", daemon=True)
 
     def __enter__(self) -> Ranks:
-        self._thread.start()
+        start(self._thread)
         try:
             names = self.gather(_machine_name())
         except BaseException as error:

@@ -4,11 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 Action = Literal["quantized", "converted", "dequantized", "copied"]
 Severity = Literal["error", "warning"]
+
+#: FP4 keeps about 18 dB and FP8 about 31. Swapped nibbles give -3.
+LEAST_SNR_DB = 10.0
+#: How many patterns of one kind are spelled out.
+_MAX_PATTERNS = 20
+_DIGITS = re.compile(r"\d+")
+_FIGURE = re.compile(r"-?\b\d[\d,.]*(e[+-]\d+)?|\d+")
 
 
 class Tally(NamedTuple):
@@ -26,7 +37,8 @@ class Tally(NamedTuple):
     def snr_db(self) -> float:
         if not self.noise:
             return math.inf
-        return 10 * math.log10(self.signal / self.noise) if self.signal else -math.inf
+        ratio = self.signal / self.noise
+        return 10 * math.log10(ratio) if ratio > 0 else -math.inf
 
 
 @dataclass(frozen=True)
@@ -124,6 +136,45 @@ class CheckReport:
         from ferrule.checkpoint.page import render
 
         return render(self)
+
+
+def grouped(findings: Iterable[Finding]) -> list[Finding]:
+    """One finding for all that differ only in their numbers, and only a few of each kind."""
+    kinds: dict[tuple[str, str], dict[str, list[Finding]]] = defaultdict(lambda: defaultdict(list))
+    for finding in findings:
+        kinds[finding.severity, finding.kind][_FIGURE.sub("#", str(finding))].append(finding)
+    shown = []
+    for patterns in kinds.values():
+        groups = [*patterns.values()]
+        for group in groups[:_MAX_PATTERNS]:
+            names = starred([finding.tensor for finding in group])
+            more = f" (and {len(group) - 1:,} more like it: {names})" if group[1:] else ""
+            shown.append(dataclasses.replace(group[0], message=group[0].message + more))
+        if rest := groups[_MAX_PATTERNS:]:
+            first, count = rest[0][0], sum(map(len, rest)) - 1
+            more = f" (and {count:,} more of this kind)" if count else ""
+            shown.append(dataclasses.replace(first, message=first.message + more))
+    return shown
+
+
+def pattern(text: str) -> str:
+    """Equal for the texts that differ only in their numbers, such as a layer's or an expert's."""
+    return _DIGITS.sub("*", text)
+
+
+def starred(texts: Sequence[str]) -> str:
+    """The first of `texts`, with a star for each number that another has differently."""
+    columns = zip(*map(_DIGITS.findall, texts), strict=False)
+    numbers = (column[0] if len({*column}) == 1 else "*" for column in columns)
+    return _DIGITS.sub(lambda _: next(numbers, "*"), texts[0])
+
+
+def listed(names: Iterable[str | Path]) -> str:
+    """File names for a message, with one entry for each pattern."""
+    groups: dict[str, list[str]] = defaultdict(list)
+    for name in sorted({*map(str, names)}):
+        groups[pattern(name)].append(name)
+    return ", ".join(map(starred, groups.values()))
 
 
 def _plain(value: Any) -> Any:

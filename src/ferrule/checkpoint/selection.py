@@ -104,8 +104,11 @@ def for_dialect(
 def _ignored(model: Model, patterns: Sequence[str], warnings: list[str]) -> set[str]:
     names: set[str] = set()
     for pattern in patterns:
-        matches = _matcher(pattern)
-        found = {w.name for w in model.weights.values() if matches(w.name) or matches(w.module)}
+        try:
+            matches = _matcher(pattern)
+            found = {w.name for w in model.weights.values() if matches(w.name) or matches(w.module)}
+        except CheckpointError as error:
+            raise CheckpointError(f"--ignore: {error}") from None
         if not found and pattern != "lm_head":  # Which is not stored where it is tied.
             warnings.append(f"--ignore {pattern} matches no tensor")
         names |= found

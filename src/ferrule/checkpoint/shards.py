@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from ferrule.checkpoint.companions import OTHER_WEIGHTS
+from ferrule.checkpoint.companions import OTHER_WEIGHTS, require_regular
 from ferrule.checkpoint.documents import read_object
 from ferrule.checkpoint.foreign import PEEK_BYTES, identify
 from ferrule.checkpoint.header import Stored
+from ferrule.checkpoint.stamps import Stamp
 from ferrule.core.errors import CheckpointError, Code
 
 SINGLE = "model.safetensors"
@@ -22,6 +24,7 @@ NUMBERED = re.compile(r"(?P<stem>.+)-(?P<number>\d{1,9})-of-(?P<total>\d{1,9})\.
 class Index:
     path: Path
     files: Mapping[str, Path]  # By tensor.
+    stamp: Stamp
 
     def disagreements(self, tensors: Mapping[str, Stored]) -> list[tuple[str, str]]:
         """Each tensor that the index is wrong about, and how."""
@@ -50,7 +53,7 @@ def shard_name(number: int, total: int) -> str:
 
 def find_shards(folder: Path) -> Found:
     present = sorted(path for path in folder.glob("*.safetensors") if path.name[0] != ".")
-    index = _read_index(folder)
+    index = _find_index(folder)
     listed = sorted(set(index.files.values())) if index else []
     if folder / SINGLE in present and folder / SINGLE not in listed:
         rivals = index or any(NUMBERED.fullmatch(path.name) for path in present)
@@ -101,16 +104,20 @@ def _existing(paths: list[Path]) -> list[Path]:
     return paths
 
 
-def _read_index(folder: Path) -> Index | None:
+def _find_index(folder: Path) -> Index | None:
     candidates = (folder / INDEX, *sorted(folder.glob("[!.]*.safetensors.index.json")))
-    path = next((path for path in candidates if path.is_file()), None)
-    if path is None:
-        return None
+    path = next(filter(os.path.lexists, candidates), None)
+    return read_index(path) if path else None
+
+
+def read_index(path: Path) -> Index:
+    require_regular(path)
+    folder, stamp = path.parent, Stamp.of(path)
     names = read_object(path).get("weight_map")
     if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
         raise CheckpointError(f"{path} has no weight_map from tensors to file names")
     files = {name: _inside(folder, name, path) for name in dict.fromkeys(names.values())}
-    return Index(path, {tensor: files[name] for tensor, name in names.items()})
+    return Index(path, {tensor: files[name] for tensor, name in names.items()}, stamp)
 
 
 def _inside(folder: Path, name: str, index: Path) -> Path:

@@ -9,10 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ferrule.checkpoint import companions, hub
+from ferrule.checkpoint.companions import Companions
 from ferrule.checkpoint.documents import Json, read_object
 from ferrule.checkpoint.files import reporting
 from ferrule.checkpoint.header import Shard, Stored, read_shard
 from ferrule.checkpoint.shards import NUMBERED, Found, Index, find_shards
+from ferrule.checkpoint.stamps import Stamp
+from ferrule.checkpoint.swap import require_whole
 from ferrule.core.errors import CheckpointError, Code
 
 Location = str | os.PathLike[str]
@@ -21,59 +24,89 @@ Location = str | os.PathLike[str]
 @dataclass(frozen=True)
 class Source:
     label: str  # As the user gave it.
-    path: Path
+    path: Path  # Absolute, as the current folder may change.
+    folder: Path
     shards: list[Shard]
     tensors: Mapping[str, Stored]
     config: Json
     quantization: Json
     index: Index | None
     notes: list[str]
-
-    @property
-    def folder(self) -> Path:
-        return self.path if self.path.is_dir() else self.path.parent
+    #: The version of each shard, config and index.
+    stamps: Mapping[Path, Stamp]
+    #: The weights in other formats that a hub repository has.
+    not_downloaded: list[str]
 
     def digest(self) -> str:
         """Equal for copies of one checkpoint, as far as headers and config tell."""
         tensors = [(t.name, t.dtype, t.shape, t.offset) for t in self.tensors.values()]
         return hashlib.sha256(ascii((tensors, self.config)).encode()).hexdigest()[:12]
 
-    def companions(self) -> tuple[list[Path], list[str]]:
-        """The other files to copy, relative to the folder, and the names of those left behind."""
-        if self.path.is_dir():
-            wanted, left = companions.in_folder(self.path, {shard.path for shard in self.shards})
-        else:
-            wanted, left = companions.beside_file(self.folder) if self.config else [], []
-        for name in wanted:
-            companions.require_real(self.folder / name)
-        return wanted, left
+    def companions(self) -> Companions:
+        """The other files to copy, and those to leave behind."""
+        with reporting("read", self.folder):
+            if self.path != self.folder:
+                return companions.beside_file(self.folder) if self.config else Companions()
+            found = companions.in_folder(self.folder, {shard.path for shard in self.shards})
+        found.other_weights += self.not_downloaded
+        return found
+
+    def require_unchanged(self, others: Companions | None = None) -> None:
+        wanted = others.wanted if others else {}
+        stamps = {**self.stamps, **{self.folder / name: stamp for name, stamp in wanted.items()}}
+        for path, stamp in stamps.items():
+            with reporting("read", path):
+                stamp.require(path)
 
 
 def open_source(location: Location) -> Source:
     label = os.fspath(location)
     with reporting("read", label):
-        path = _locate(label, may_be_id=isinstance(location, str))
+        path, snapshot = _locate(label, may_be_id=isinstance(location, str))
         folder = path if path.is_dir() else path.parent
-        found = find_shards(path) if path.is_dir() else _lone_file(path)
-        shards = [read_shard(shard) for shard in found.paths]
-        config = _optional(folder / companions.CONFIG)
-        quantization = _quantization(config, folder)
-    return Source(
-        label, path, shards, _merge(shards), config, quantization, found.index, found.notes
+        require_whole(folder)
+        configs = (folder / companions.CONFIG, folder / companions.MODELOPT_CONFIG)
+        stamps = {config: Stamp.of(config) for config in configs if config.is_file()}
+        found = find_shards(path) if path == folder else _lone_file(path)
+        stamps |= {shard: Stamp.of(shard) for shard in found.paths}
+    if found.index:
+        stamps[found.index.path] = found.index.stamp
+    shards = []
+    for shard in found.paths:
+        with reporting("read", shard):
+            shards.append(read_shard(shard, stamps[shard]))
+    config = _optional(folder / companions.CONFIG)
+    source = Source(
+        label=label,
+        path=path,
+        folder=folder,
+        shards=shards,
+        tensors=_merge(shards),
+        config=config,
+        quantization=_quantization(config, folder),
+        index=found.index,
+        notes=[*(snapshot.notes if snapshot else ()), *found.notes],
+        stamps=stamps,
+        not_downloaded=snapshot.other_weights if snapshot else [],
     )
+    source.require_unchanged()
+    return source
 
 
-def _locate(label: str, *, may_be_id: bool) -> Path:
+def _locate(label: str, *, may_be_id: bool) -> tuple[Path, hub.Snapshot | None]:
     if not label or "\0" in label:
         raise CheckpointError(f"{label!r} is not the name of a checkpoint")
     path = Path(os.path.expanduser(label))  # noqa: PTH111 (Path's raises for an unknown user)
     if path.is_dir() or path.is_file():
-        return path
-    if may_be_id and hub.is_model_id(label) and not path.exists():
-        return hub.fetch(label)
-    state = "is not a regular file" if path.exists() else "does not exist"
+        return path.absolute(), None
+    if may_be_id and hub.is_model_id(label) and not os.path.lexists(path):
+        snapshot = hub.fetch(label)
+        return snapshot.folder, snapshot
+    if os.path.lexists(path):
+        companions.require_regular(path)
     raise CheckpointError(
-        f"{label} {state}; give a .safetensors file, a model folder or a hub id (owner/name)",
+        f"{label} does not exist; give a .safetensors file, a model folder or a hub id "
+        "(owner/name)",
         code=Code.NOT_FOUND,
     )
 
@@ -86,9 +119,11 @@ def _lone_file(path: Path) -> Found:
 
 
 def _optional(path: Path) -> Json:
-    if path.is_symlink() and not path.exists():
-        raise CheckpointError(f"{path} is a broken link", code=Code.NOT_FOUND)
-    return read_object(path) if path.is_file() else {}
+    if not os.path.lexists(path):
+        return {}
+    with reporting("read", path):
+        companions.require_regular(path)
+        return read_object(path)
 
 
 def _quantization(config: Json, folder: Path) -> Json:

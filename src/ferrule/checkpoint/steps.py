@@ -124,7 +124,10 @@ def _expand(step: Step, tile: Tile, buffers: Buffers) -> Tally:
     if arithmetic.compare(values, values).not_finite:
         raise _not_finite(step, tile, values, buffers)
     tiles.write_dense(step.target, tile, values, buffers)
-    return Tally()
+    if values.dtype.name != "float16":
+        return Tally()
+    # Only float16 has less range than the scales, so that small weights can vanish.
+    return arithmetic.compare(arithmetic.decode(coded, FLOAT32, buffers, "source"), values)
 
 
 def _quantize(step: Step, tile: Tile, largest: float | None, buffers: Buffers) -> Tally:

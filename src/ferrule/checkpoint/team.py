@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -45,6 +46,16 @@ class Team:
                         f"and rank {rank} has {theirs.get(topic)!r}",
                         code=Code.FAILED_PRECONDITION,
                     )
+
+
+def start(thread: threading.Thread) -> None:
+    try:
+        thread.start()
+    except RuntimeError as error:
+        raise CheckpointError(
+            f"{error}; check the limits on threads and memory (`ulimit -u`, `ulimit -v`)",
+            code=Code.RESOURCE_EXHAUSTED,
+        ) from None
 
 
 def launched_rank() -> int | None:

@@ -1,4 +1,8 @@
-"""Runs tasks on a team's threads. While one thread reads or writes, the others compute."""
+"""Runs tasks on a team's threads. While one thread reads or writes, the others compute.
+
+ThreadPoolExecutor refuses new work once the main thread has ended, which would fail a job that a
+training script leaves running in the background.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from ferrule.checkpoint.files import Buffers
-from ferrule.checkpoint.team import Team
+from ferrule.checkpoint.team import Team, start
 from ferrule.quant.cpu import num_threads
 
 T = TypeVar("T")
@@ -71,7 +75,7 @@ class Workers:
         threads = [threading.Thread(target=work, name="ferrule-checkpoint") for _ in range(count)]
         try:
             for thread in threads:
-                thread.start()
+                start(thread)
             for _ in tasks:
                 number, result = finished.get()
                 if isinstance(result, BaseException):
@@ -90,8 +94,8 @@ def divide(tasks: Sequence[Task[T]], count: int) -> list[list[Task[T]]]:
     """`count` runs of neighbouring tasks, as equal in size as the tasks allow."""
     total = sum(task.elements for task in tasks) + 1
     parts: list[list[Task[T]]] = [[] for _ in range(count)]
-    start = 0
+    before = 0
     for task in tasks:
-        parts[(start + task.elements // 2) * count // total].append(task)
-        start += task.elements
+        parts[(before + task.elements // 2) * count // total].append(task)
+        before += task.elements
     return parts

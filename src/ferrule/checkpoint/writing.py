@@ -6,15 +6,14 @@ import contextlib
 import hashlib
 import itertools
 import os
-import shutil
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import ferrule
-from ferrule.checkpoint.documents import encode_object
-from ferrule.checkpoint.files import reporting
+from ferrule.checkpoint.documents import Json, encode_object
+from ferrule.checkpoint.files import copy, reporting
 from ferrule.checkpoint.header import Shard, lay_out
 from ferrule.checkpoint.planning import Plan
 from ferrule.checkpoint.reports import Tally
@@ -60,19 +59,21 @@ class Writer:
         self._largest: dict[str, float] = {}
         self.tallies: dict[str, Tally] = defaultdict(Tally)
         self.resumed = 0
+        self.warnings: list[str] = []
 
     def run(self) -> None:
         team, staging = self._team, self._staging
+        source = self._plan.model.source
         facts = {
             **self._plan.settings,
             "version of Ferrule": ferrule.__version__,
             "name of the destination": staging.destination.name,
-            "source's tensors": self._plan.model.source.digest(),
+            "source's tensors": source.digest(),
         }
         team.agree(facts)
-        job = _digest(facts, self._plan.documents, self._source_files())
-        holding = staging.held(job) if team.rank == 0 else contextlib.nullcontext()
-        with reporting("write", staging.label), holding:
+        names = file_names(self._plan)
+        job = _digest(facts, self._plan.documents, [source.stamps[s.path] for s in source.shards])
+        with staging.held(job, names) if team.rank == 0 else contextlib.nullcontext():
             token, records = team.gather(self._prepare() if team.rank == 0 else None)[0]
             if not (staging.root / token).exists():
                 raise CheckpointError(
@@ -81,15 +82,13 @@ class Writer:
                 )
             for outputs in _rounds(self._unfinished(records), len(team.machines)):
                 self._write(outputs, token)
-            team.gather("every shard is finished")
             if team.rank == 0:
-                staging.publish(self._write_other_files())
-        team.gather("published")
+                self._write_other_files()
+            source.require_unchanged(self._plan.companions)
+            team.gather("every file is finished")
+            warnings = staging.publish(names) if team.rank == 0 else []
+        self.warnings = team.gather(warnings)[0]
         self._workers.advance(sum(output.elements for output in self._outputs))
-
-    def _source_files(self) -> list[tuple[int, ...]]:
-        states = (shard.path.stat() for shard in self._plan.model.source.shards)
-        return [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in states]
 
     def _prepare(self) -> tuple[str, list[object]]:
         """A name for this run, and what is known of each shard that an earlier one finished."""
@@ -97,7 +96,8 @@ class Writer:
         pairs = zip(self._outputs, records, strict=True)
         self._staging.require_space(sum(output.size for output, record in pairs if record is None))
         token = os.urandom(8).hex()
-        (self._staging.root / token).touch()
+        with reporting("write", self._staging.root):
+            (self._staging.root / token).touch()
         return token, records
 
     def _unfinished(self, records: list[dict[str, list[float]] | None]) -> Iterator[_Output]:
@@ -119,7 +119,7 @@ class Writer:
         if output:
             header, draft = output.laid_out(self._staging.root / f"{output.name}.{token}")
             if leads:
-                with draft.path.open("xb") as file:
+                with reporting("write", draft.path), draft.path.open("xb") as file:
                     file.write(header)
                     file.truncate(draft.size)
             for step in output.steps:
@@ -139,26 +139,32 @@ class Writer:
         for name, found in self._workers.share(tasks, range(self._team.size), counts=False):
             self._largest[name] = max(found, self._largest.get(name, 0.0))
 
-    def _write_other_files(self) -> Iterator[Path]:
+    def _write_other_files(self) -> None:
         plan, folder = self._plan, self._staging.folder
-        for name in plan.companions:
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            yield shutil.copyfile(plan.model.source.folder / name, folder / name)
-        documents = dict(plan.documents)
-        if len(self._outputs) > 1:
-            files = {
-                t.name: o.name for o in self._outputs for s in o.steps for t in s.target.tensors
-            }
-            documents = {
-                INDEX: {
-                    "metadata": {"total_size": sum(output.size for output in self._outputs)},
-                    "weight_map": dict(sorted(files.items())),
-                },
-                **documents,
-            }
-        for file_name, document in documents.items():
-            (folder / file_name).write_bytes(encode_object(document))
-            yield folder / file_name
+        for name in plan.companions.wanted:
+            with reporting("write", folder / name):
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            copy(plan.model.source.folder / name, folder / name)
+        for file_name, document in {**_index(self._outputs), **plan.documents}.items():
+            with reporting("write", folder / file_name):
+                (folder / file_name).write_bytes(encode_object(document))
+
+
+def file_names(plan: Plan) -> list[Path]:
+    """Every file of the result."""
+    count = len({step.source.data.path for step in plan.steps})
+    shards = [shard_name(number, count) for number in range(1, count + 1)]
+    index = [INDEX] if count > 1 else []
+    return [*map(Path, [*shards, *index, *plan.documents]), *plan.companions.wanted]
+
+
+def _index(outputs: list[_Output]) -> dict[str, Json]:
+    """The index by its file name, if there are several shards."""
+    if len(outputs) < 2:
+        return {}
+    files = {t.name: o.name for o in outputs for s in o.steps for t in s.target.tensors}
+    size = sum(output.size for output in outputs)
+    return {INDEX: {"metadata": {"total_size": size}, "weight_map": dict(sorted(files.items()))}}
 
 
 def _outputs(plan: Plan) -> list[_Output]:

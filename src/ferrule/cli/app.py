@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
-import io
-import os
 import signal
 import sys
 from collections.abc import Sequence
 
+from ferrule.cli import streams
 from ferrule.cli.arguments import parse
-from ferrule.cli.terminal import print_json, speaks, warn
+from ferrule.cli.terminal import flush, print_json, speaks, warn
 from ferrule.core.errors import Code, Error
 
 _FAILED = 1
@@ -22,11 +22,10 @@ def run(arguments: Sequence[str] | None = None) -> int:
     options = parse(arguments)
     try:
         status: int = options.run(options)
-        sys.stdout.flush()
+        flush()
         return status
-    except BrokenPipeError:  # As in `ferrule dtypes | head`. Python would try again at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _FAILED
+    except streams.OutputError as error:
+        return _lost_output(error)
     except KeyboardInterrupt:
         resumes = "; the same command goes on from the last finished shard"
         code, message = Code.CANCELLED, f"interrupted{resumes * ('destination' in options)}"
@@ -38,7 +37,9 @@ def run(arguments: Sequence[str] | None = None) -> int:
         code, message = Code.RESOURCE_EXHAUSTED, "out of memory"
     warn(f"error: {message}")
     if options.json and speaks():
-        print_json({"error": {"code": code.name, "message": message}})
+        with contextlib.suppress(streams.OutputError):
+            print_json({"error": {"code": code.name, "message": message}})
+            flush()
     return _INTERRUPTED if code is Code.CANCELLED else _FAILED
 
 
@@ -46,6 +47,17 @@ def main() -> None:
     gc.freeze()  # The collector would search all that is imported, again and again.
     # Schedulers and torchrun stop a job with SIGTERM. It should tidy up as for Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    sys.exit(run())
+    streams.prepare()
+    try:
+        sys.exit(run())
+    finally:
+        try:
+            flush()  # What argparse has printed.
+        except streams.OutputError as error:
+            sys.exit(_lost_output(error))
+
+
+def _lost_output(error: streams.OutputError) -> int:
+    if not error.is_closed_pipe:
+        warn(f"error: {error}")
+    return _FAILED

@@ -70,9 +70,9 @@ def _reading(command: ArgumentParser) -> None:
 
 def _writing(command: ArgumentParser) -> None:
     _reading(command)
-    command.add_argument("destination", metavar="DST", help="the folder to create")
+    command.add_argument("destination", metavar="DST", help="the folder to write")
     _flag(command, "--dry-run", "show the plan and write nothing")
-    _flag(command, "--overwrite", "replace a checkpoint at DST")
+    _flag(command, "--overwrite", "replace the checkpoint in DST, and leave its other files")
 
 
 def _for_loaders(command: ArgumentParser) -> None:
@@ -115,7 +115,7 @@ def _check(command: ArgumentParser) -> None:
     command.add_argument(
         "--report", type=Path, metavar="FILE.html", help="also write a page with a heat map"
     )
-    _flag(command, "--all", "list every tensor compared, and not only the worst")
+    _flag(command, "--all", "list every finding, and every tensor compared")
     _reading(command)
 
 

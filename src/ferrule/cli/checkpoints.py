@@ -7,9 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ferrule import checkpoint
-from ferrule.checkpoint.files import reporting
+from ferrule.checkpoint.files import write_whole
 from ferrule.cli.summaries import print_check, print_report
-from ferrule.cli.terminal import print_json, progress_bar, say, speaks
+from ferrule.cli.terminal import flush, print_json, progress_bar, say, speaks, warn
 from ferrule.core.errors import CheckpointError
 
 _WRITING = ("source", "destination", "dry_run", "overwrite", "timeout")
@@ -43,15 +43,18 @@ def check(options: Namespace) -> int:
         )
     if not speaks():
         return 0  # torchrun would kill the first rank in mid-sentence.
+    status = 0 if found.ok else 1
     if page:
-        with reporting("write", page):
-            page.parent.mkdir(parents=True, exist_ok=True)
-            page.write_text(found.to_html(), encoding="utf-8")
+        try:
+            write_whole(page, found.to_html().encode())
+        except CheckpointError as error:  # The verdict is still worth having.
+            warn(f"error: {error}")
+            status = 1
     if options.json:
         print_json(found.to_json())
     else:
         print_check(found, everything=options.all)
-    return 0 if found.ok else 1
+    return status
 
 
 def demo(options: Namespace) -> int:
@@ -84,8 +87,15 @@ def _write(
     arguments = {name: getattr(options, name) for name in (*_WRITING, *names)}
     with progress_bar(title) as bar:
         report = job(**arguments, progress=bar, distributed=True)
-    if speaks() and options.json:
-        print_json(report.to_json())
-    elif speaks():
-        print_report(report)
+    if not speaks():
+        return 0
+    try:
+        if options.json:
+            print_json(report.to_json())
+        else:
+            print_report(report)
+        flush()
+    finally:  # They matter even if standard output is gone.
+        for warning in report.warnings:
+            warn(f"warning: {warning}")
     return 0

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from ferrule.checkpoint.reports import CheckReport, Report, TensorReport, decibels
-from ferrule.cli.terminal import print_table, say, warn
+from ferrule.checkpoint.reports import (
+    CheckReport,
+    Report,
+    TensorReport,
+    decibels,
+    grouped,
+    pattern,
+    starred,
+)
+from ferrule.cli.terminal import print_table, say
 
-_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 _SHOWN = 20
 
 
@@ -31,11 +37,12 @@ def print_report(report: Report) -> None:
     if report.dropped:
         say()
         say("Dropped, as the result has no use for them:")
-        for pattern in dict.fromkeys(_NUMBER.sub("*", name) for name in report.dropped):
-            say(f"  {pattern}")
+        dropped = defaultdict(list)
+        for name in report.dropped:
+            dropped[pattern(name)].append(name)
+        for names in dropped.values():
+            say(f"  {starred(names)}")
     say()
-    for warning in report.warnings:
-        warn(f"warning: {warning}")
     say(_conclusion(report))
 
 
@@ -48,8 +55,11 @@ def print_check(report: CheckReport, *, everything: bool) -> None:
         if len(shown) < len(compared):
             say(f"and {len(compared) - len(shown):,} more, which --all lists")
         say()
-    for finding in report.findings:
+    findings = report.findings if everything else grouped(report.findings)
+    for finding in findings:
         say(f"{finding.severity}: {finding}")
+    if len(findings) < len(report.findings):
+        say(f"--all lists each of the {len(report.findings):,} findings")
     errors = sum(finding.severity == "error" for finding in report.findings)
     quantized = sum(tensor.quantized for tensor in report.tensors)
     contents = f"{quantized:,} of {len(report.tensors):,} weights are quantized"
@@ -62,14 +72,17 @@ def _by_pattern(tensors: Iterable[TensorReport]) -> list[list[TensorReport]]:
     """Groups what differs only in the number of its layer or expert."""
     groups: dict[tuple[str, ...], list[TensorReport]] = defaultdict(list)
     for tensor in tensors:
-        groups[_NUMBER.sub("*", tensor.name), tensor.format_after, tensor.reason].append(tensor)
+        groups[pattern(tensor.name), tensor.format_after, _cause(tensor)].append(tensor)
     return [*groups.values()]
 
 
+def _cause(tensor: TensorReport) -> str:
+    """The reason, without the numbers of any tensor that it names."""
+    return " ".join(pattern(word) if "." in word else word for word in tensor.reason.split())
+
+
 def _title(group: Sequence[TensorReport]) -> str:
-    """A name with a star for each number that differs."""
-    parts = zip(*(tensor.name.split(".") for tensor in group), strict=True)
-    return ".".join(options[0] if len({*options}) == 1 else "*" for options in parts)
+    return starred([tensor.name for tensor in group])
 
 
 def _row(title: str, format_name: str, tensors: Sequence[TensorReport]) -> list[str]:
@@ -89,7 +102,7 @@ def _row(title: str, format_name: str, tensors: Sequence[TensorReport]) -> list[
 def _print_reasons(title: str, tensors: Sequence[TensorReport]) -> None:
     reasons: dict[str, list[str]] = defaultdict(list)
     for group in _by_pattern(tensors):
-        reasons[group[0].reason].append(_title(group))
+        reasons[starred([tensor.reason for tensor in group])].append(_title(group))
     if reasons:
         say()
         say(title)

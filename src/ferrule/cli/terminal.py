@@ -5,11 +5,15 @@ from __future__ import annotations
 import contextlib
 import json
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ferrule.checkpoint.reports import printable
 from ferrule.checkpoint.team import launched_rank
+from ferrule.cli.streams import writing_output
+
+_REDRAW_SECONDS = 0.1
 
 
 def speaks() -> bool:
@@ -18,7 +22,13 @@ def speaks() -> bool:
 
 
 def say(text: str = "") -> None:
-    print(printable(text))
+    with writing_output():
+        print(printable(text))
+
+
+def flush() -> None:
+    with writing_output():
+        sys.stdout.flush()
 
 
 def warn(text: str) -> None:
@@ -26,7 +36,8 @@ def warn(text: str) -> None:
 
 
 def print_json(document: Any) -> None:
-    print(json.dumps(document, indent=2, allow_nan=False))
+    with writing_output():
+        print(json.dumps(document, indent=2, allow_nan=False))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], *, numbers: str = "") -> None:
@@ -37,7 +48,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], *, numbers
     aligns = [str.rjust if kind == "#" else str.ljust for kind in numbers.ljust(len(header))]
     for line in lines:
         cells = zip(aligns, line, widths, strict=True)
-        print("  ".join(align(cell, width) for align, cell, width in cells).rstrip())
+        say("  ".join(align(cell, width) for align, cell, width in cells).rstrip())
 
 
 @contextlib.contextmanager
@@ -55,12 +66,18 @@ def progress_bar(title: str) -> Iterator[Callable[[int, int], None] | None]:
         progress.TimeRemainingColumn(),
         console=console.Console(stderr=True),
         transient=True,
+        auto_refresh=False,  # That takes a thread, which may not start.
     )
     task = bar.add_task(title)
+    next_redraw = 0.0
 
     def show(done: int, total: int) -> None:
+        nonlocal next_redraw
         bar.update(task, completed=done, total=total)
         bar.start()
+        if time.monotonic() >= next_redraw:
+            bar.refresh()
+            next_redraw = time.monotonic() + _REDRAW_SECONDS
 
     try:
         yield show

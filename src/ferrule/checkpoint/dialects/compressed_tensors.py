@@ -19,7 +19,7 @@ from ferrule.checkpoint.dialects.base import (
     strings,
     unquantized,
 )
-from ferrule.checkpoint.dialects.patterns import exact_or_regex
+from ferrule.checkpoint.dialects.patterns import Budget, exact_or_regex
 from ferrule.checkpoint.documents import Json
 from ferrule.checkpoint.formats import E4M3, E5M2, FP8, FP8_CHANNEL, MXFP4, MXFP8, NVFP4, Format
 from ferrule.checkpoint.header import Stored
@@ -77,9 +77,10 @@ class CompressedTensors(Dialect):
         if not isinstance(groups, dict) or not all(isinstance(g, dict) for g in groups.values()):
             raise malformed("config_groups", groups, "an object of objects")
         _refuse_other_compression(config)
-        ignored = exact_or_regex(strings(config, "ignore"))
+        budget = Budget()
+        ignored = exact_or_regex(strings(config, "ignore"), budget)
         schemes = [
-            (exact_or_regex(strings(group, "targets")), _read_format(group["weights"]))
+            (exact_or_regex(strings(group, "targets"), budget), _read_format(group["weights"]))
             for group in groups.values()
             if group.get("weights")
         ]
