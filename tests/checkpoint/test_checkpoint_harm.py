@@ -1,6 +1,7 @@
 """A job that knows of harm says so, briefly."""
 
 import json
+import re
 
 import ml_dtypes
 import numpy as np
@@ -165,3 +166,22 @@ def test_a_hostile_pattern_is_matched_or_refused(tmp_path, dialect, pattern, wor
     else:
         with pytest.raises(CheckpointError, match=rf"out/config\.json.*the pattern .*{words}"):
             checkpoint.check(tmp_path / "out")
+
+
+def test_many_patterns_match_as_each_does_alone(tmp_path):
+    modules = [f"model.layers.{i}.mlp.experts.{e}.up_proj" for i in range(40) for e in range(40)]
+    patterns = [rf".*layers\.{i}\.self_attn.*" for i in range(1000)]
+    patterns += [r"(m)odel\.layers\.3\.|x", r".*s\.(\d)\1\.mlp", r"(?i)MODEL\.layers\.5\.", "Model"]
+    dense = {m for m in modules if any(re.match(p, m) for p in patterns[-4:])}
+    tensors = {f"{m}.weight": np.ones((1, 2), BF16 if m in dense else E4M3) for m in modules}
+    tensors |= {f"{m}.weight_scale": np.ones(1, np.float32) for m in modules if m not in dense}
+    weights = {"num_bits": 8, "type": "float", "strategy": "tensor"}
+    quantization = {
+        "quant_method": "compressed-tensors",
+        "config_groups": {"g": {"targets": ["Linear"], "weights": weights}},
+        "ignore": [f"re:{pattern}" for pattern in patterns],
+    }
+    source = save(tmp_path / "source", tensors, {"quantization_config": quantization})
+
+    assert len(dense) == 200
+    assert checkpoint.check(source).findings == ()

@@ -138,6 +138,8 @@ def write_whole(path: Path, content: bytes) -> None:
             path.write_bytes(content)
             return
         target = Path(os.path.realpath(path))
+        if target.exists() and not os.access(target, os.W_OK):  # A rename would ignore its mode.
+            raise OSError(errno.EACCES, os.strerror(errno.EACCES))
         target.parent.mkdir(parents=True, exist_ok=True)
         draft = target.with_name(f".ferrule-{os.urandom(8).hex()}")
         try:

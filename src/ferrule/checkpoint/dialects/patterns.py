@@ -8,19 +8,20 @@ from __future__ import annotations
 import contextlib
 import fnmatch
 import functools
-import math
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ferrule.core.errors import CheckpointError
 
 Matcher = Callable[[str], bool]
 
 _MAX_GLOB = 1024
-_MAX_EXPRESSION = 100_000
-_MAX_UNROLLED = 10_000_000
+#: The characters of a list's expressions, with their counted repeats written out.
+_MAX_UNROLLED = 500_000
 _LEAST_COUNT = re.compile(r"\{([\d\s]+)")
+# Flags, named groups and references to groups would mean something else beside other expressions.
+_STANDS_ALONE = re.compile(r"\(\?[^:=!<]|\\\d")
 
 
 class Budget:
@@ -39,7 +40,7 @@ class Budget:
             self.seconds += self._PER_MODULE
 
     @contextlib.contextmanager
-    def spending(self, entry: str) -> Iterator[None]:
+    def spending(self, entries: Sequence[str]) -> Iterator[None]:
         start = time.thread_time()
         try:
             yield
@@ -47,13 +48,18 @@ class Budget:
         except TimeoutError:
             self.seconds = 0
         if self.seconds <= 0:
-            raise _unfit(entry, "quicker to match")
+            raise _unfit(entries, "quicker to match")
 
 
 def exact_or_regex(entries: Iterable[str], budget: Budget | None = None) -> Matcher:
     """compressed-tensors: whole names, and expressions after `re:`."""
     names, budget = set(entries), budget or Budget()
-    tests = [_expression(entry, budget) for entry in sorted(names) if entry.startswith("re:")]
+    expressions = sorted(entry for entry in names if entry.startswith("re:"))
+    _require_valid(expressions, budget)
+    # A match with a timeout makes system calls, so as many expressions as can share one.
+    groups = [[entry] for entry in expressions if _STANDS_ALONE.search(entry)]
+    groups.append([entry for entry in expressions if not _STANDS_ALONE.search(entry)])
+    tests = [_any_of(group, budget) for group in groups if group]
 
     @functools.cache
     def matches(module: str) -> bool:
@@ -72,7 +78,7 @@ def parts_or_glob(entries: Iterable[str]) -> Matcher:
     @functools.cache
     def fits_glob(name: str) -> bool:
         budget.allow_for(name)
-        with budget.spending(globs[0]):
+        with budget.spending(globs):
             return any(expression.match(name) for expression in expressions)
 
     def matches(module: str) -> bool:
@@ -86,35 +92,49 @@ def parts_or_glob(entries: Iterable[str]) -> Matcher:
     return matches
 
 
-def _unfit(entry: str, expected: str) -> CheckpointError:
-    return CheckpointError(f"the pattern {entry!r:.80} must be {expected}")
+def _unfit(entries: Sequence[str], expected: str) -> CheckpointError:
+    others = f" or one of the {len(entries) - 1:,} others in its list" if entries[1:] else ""
+    return CheckpointError(f"the pattern {max(entries, key=len)!r:.80}{others} must be {expected}")
 
 
 def _glob(entry: str, budget: Budget) -> re.Pattern[str]:
     if len(entry) > _MAX_GLOB:
-        raise _unfit(entry, f"at most {_MAX_GLOB:,} characters long")
-    with budget.spending(entry):
+        raise _unfit([entry], f"at most {_MAX_GLOB:,} characters long")
+    with budget.spending([entry]):
         return re.compile(fnmatch.translate(entry))  # Which never backtracks exponentially.
 
 
-def _expression(entry: str, budget: Budget) -> Matcher:
+def _require_valid(entries: Sequence[str], budget: Budget) -> None:
+    if sum(map(_unrolled_size, entries)) > _MAX_UNROLLED:
+        raise _unfit(entries, "shorter, or have smaller repeat counts")
+    for entry in entries:
+        try:
+            with budget.spending([entry]):
+                re.compile(entry[3:])  # Loaders use `re`, so its syntax decides.
+        except (re.error, RecursionError, OverflowError, ValueError):
+            raise _unfit([entry], "a regular expression") from None
+
+
+def _unrolled_size(entry: str) -> int:
+    """An upper bound: `regex` writes out counted repeats as it compiles, and they may be nested."""
+    size = len(entry)
+    for count in _LEAST_COUNT.findall(entry):
+        digits = "".join(count.split()).lstrip("0")[:9]
+        size = min(size * int(digits or 1), _MAX_UNROLLED + 1)
+    return size
+
+
+def _any_of(entries: Sequence[str], budget: Budget) -> Matcher:
     import regex  # Unlike `re`, it can give up on a match.
 
-    if len(entry) > _MAX_EXPRESSION:
-        raise _unfit(entry, f"at most {_MAX_EXPRESSION:,} characters long")
     try:
-        with budget.spending(entry):
-            re.compile(entry[3:])  # Loaders use `re`, so its syntax decides.
-            # `regex` unrolls counted repeats as it compiles, and they may be nested.
-            counts = (int("".join(n.split()) or 1) or 1 for n in _LEAST_COUNT.findall(entry))
-            if math.prod(counts) * len(entry) > _MAX_UNROLLED:
-                raise _unfit(entry, "free of huge repeat counts")
-            expression = regex.compile(entry[3:])
-    except (re.error, regex.error, RecursionError, OverflowError, ValueError):
-        raise _unfit(entry, "a regular expression") from None
+        with budget.spending(entries):
+            expression = regex.compile("|".join(entry[3:] for entry in entries))
+    except (regex.error, RecursionError):
+        raise _unfit(entries, "a regular expression") from None
 
     def matches(module: str) -> bool:
-        with budget.spending(entry):
+        with budget.spending(entries):
             return bool(expression.match(module, timeout=budget.seconds))
 
     return matches
