@@ -47,12 +47,13 @@ class EagerCall {
   EagerCall(const EagerCall&) = delete;
   EagerCall& operator=(const EagerCall&) = delete;
   ~EagerCall() {
+    park_if_python_exited();
     for (int i = 0; i < made_count_; ++i) Py_DECREF(made_[i]);
   }
 
   PyObject* run(PyObject* args, PyObject* kwargs) {
     if (!read(args, kwargs) || !check(plan_, frame_)) return Py_NewRef(Py_NotImplemented);
-    const Implementation* implementation = find_implementation(plan_, frame_);
+    SharedImplementation implementation = find_implementation(plan_, frame_);
     if (implementation == nullptr) implementation = resolve_implementation(plan_, frame_);
     if (implementation == nullptr || !check_written() || !prepare_inputs() || !allocate()) {
       return nullptr;
@@ -228,8 +229,9 @@ class EagerCall {
   }
 
   void raise(const Failure& failure) const {
-    const Ref error(PyObject_CallFunction(plan_.make_error, "yyy", failure.kind.c_str(),
-                                          failure.message.c_str(), failure.backtrace.c_str()));
+    const Ref message(PyBytes_FromStringAndSize(failure.message.data(), failure.message.size()));
+    const Ref error(PyObject_CallFunction(plan_.make_error, "yOy", failure.kind.c_str(),
+                                          message.get(), failure.backtrace.c_str()));
     if (error) PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(error.get())), error.get());
   }
 

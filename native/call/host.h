@@ -10,10 +10,11 @@ struct Host {
   PyTypeObject* array_type;
   const DLPackExchangeAPI* exchange;  // Null for NumPy arrays, and RawArrays around them.
   bool raw;
-  uint64_t held_types;  // A bit per row; outputs of other types are carried by uint8.
-  PyObject* copy;       // array -> a contiguous, aligned one in native byte order
-  PyObject* allocate;   // (stored shape, DType, device type, device index) -> array
-  bool adopts_memory;   // Whether host outputs are ours, handed over through DLPack.
+  uint64_t held_types;   // A bit per row; outputs of other types are carried by uint8.
+  PyObject* copy;        // array -> a contiguous, aligned one in native byte order
+  PyObject* allocate;    // (stored shape, DType, device type, device index) -> array
+  bool adopts_memory;    // Whether host outputs are ours, handed over through DLPack.
+  bool resizes_storage;  // Whether its arrays are torch's, whose memory can shrink under them.
 };
 
 // What `Value` does not say about an array.

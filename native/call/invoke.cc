@@ -3,6 +3,7 @@
 #include <tvm/ffi/extra/c_env_api.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 
 #include "numpy_arrays.h"
@@ -68,6 +69,7 @@ class Tensors {
       if (__atomic_load_n(&object->header.combined_ref_count, __ATOMIC_ACQUIRE) == kSoleReference) {
         delete object;
       } else {
+        if (owners_[i] != nullptr) park_if_python_exited();
         object->owner = Py_XNewRef(owners_[i]);
         TVMFFIObjectDecRef(object);
       }
@@ -165,17 +167,18 @@ PyObject* python_argument(const Plan& plan, const Frame& frame, int index) {
 
 }  // namespace
 
-const Implementation* find_implementation(const Plan& plan, const Frame& frame) noexcept {
-  const Implementation* found = plan.implementations.load(std::memory_order_acquire);
-  while (found != nullptr && (found->device.device_type != frame.device.device_type ||
-                              found->device.device_id != frame.device.device_id ||
-                              std::memcmp(found->types, frame.types, kMaxNames) != 0)) {
-    found = found->next;
+SharedImplementation find_implementation(const Plan& plan, const Frame& frame) noexcept {
+  for (const SharedImplementation& known : plan.implementations) {
+    if (known->device.device_type == frame.device.device_type &&
+        known->device.device_id == frame.device.device_id &&
+        std::memcmp(known->types, frame.types, kMaxNames) == 0) {
+      return known;
+    }
   }
-  return found;
+  return nullptr;
 }
 
-const Implementation* resolve_implementation(Plan& plan, const Frame& frame) {
+SharedImplementation resolve_implementation(Plan& plan, const Frame& frame) {
   const auto variables = static_cast<Py_ssize_t>(plan.allowed_types.size());
   const Ref types(PyTuple_New(variables));
   if (!types) return nullptr;
@@ -186,25 +189,27 @@ const Implementation* resolve_implementation(Plan& plan, const Frame& frame) {
   const uint64_t generation = plan.generation;
   const Ref answer(PyObject_CallFunction(plan.resolve, "iiO", frame.device.device_type,
                                          frame.device.device_id, types.get()));
-  PyObject *owner, *order;
-  if (!answer || !PyArg_ParseTuple(answer.get(), "OO!", &owner, &PyList_Type, &order)) {
+  PyObject *entry, *order, *source;
+  if (!answer || !PyArg_ParseTuple(answer.get(), "OO!O", &entry, &PyList_Type, &order, &source)) {
     return nullptr;
   }
-  auto made = std::make_unique<Implementation>();
+  const auto made = std::make_shared<Implementation>();
+  made->owner = Py_NewRef(answer.get());
+  made->callable = entry;
   made->device = frame.device;
   std::copy_n(frame.types, kMaxNames, made->types);
-  if (PyCapsule_IsValid(owner, kFunctionCapsule)) {
-    made->function = PyCapsule_GetPointer(owner, kFunctionCapsule);
+  if (PyCapsule_IsValid(entry, kFunctionCapsule)) {
+    made->function = PyCapsule_GetPointer(entry, kFunctionCapsule);
   }
   for (Py_ssize_t i = 0; i < std::min<Py_ssize_t>(PyList_Size(order), kMaxArguments); ++i) {
     made->order.push_back(static_cast<int>(PyLong_AsLong(PyList_GetItem(order, i))));
   }
-  made->owner = Py_NewRef(owner);
-  made->next = plan.implementations.load();
-  const Implementation* chosen = plan.all_implementations.emplace_back(std::move(made)).get();
   // If another thread changed the implementations meanwhile, this choice serves this call alone.
-  if (generation == plan.generation) plan.implementations.store(chosen, std::memory_order_release);
-  return chosen;
+  if (generation == plan.generation) {
+    const std::lock_guard lock(plans_mutex());
+    plan.implementations.push_back(made);
+  }
+  return made;
 }
 
 bool invoke_native(const Plan& plan, const Implementation& implementation, const Frame& frame,
@@ -246,7 +251,7 @@ bool invoke_python(const Plan& plan, const Implementation& implementation, const
     if (argument == nullptr) return false;
     PyTuple_SetItem(args.get(), position++, argument);
   }
-  return Ref(PyObject_Call(implementation.owner, args.get(), nullptr)) != nullptr;
+  return Ref(PyObject_Call(implementation.callable, args.get(), nullptr)) != nullptr;
 }
 
 }  // namespace ferrule::call

@@ -14,11 +14,12 @@ struct Failure {
   std::string kind, message, backtrace;
 };
 
-// The implementation already chosen for this frame's device and types, or null. Needs no GIL.
-const Implementation* find_implementation(const Plan& plan, const Frame& frame) noexcept;
+// The implementation already chosen for this frame's device and types, or null. Needs the GIL or
+// `plans_mutex()`.
+SharedImplementation find_implementation(const Plan& plan, const Frame& frame) noexcept;
 
 // Asks Python to choose. Null, with an exception set, if there is none.
-const Implementation* resolve_implementation(Plan& plan, const Frame& frame);
+SharedImplementation resolve_implementation(Plan& plan, const Frame& frame);
 
 // Calls a TVM FFI function. With `has_gil`, releases it for the duration.
 [[nodiscard]] bool invoke_native(const Plan& plan, const Implementation& implementation,

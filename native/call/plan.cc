@@ -80,11 +80,24 @@ PyObject* plan_new(PyTypeObject* type, PyObject* args, PyObject*) {
     }
     PyObject* self = PyErr_Occurred() ? nullptr : PyType_GenericAlloc(type, 0);
     if (self == nullptr) return nullptr;
-    Py_INCREF(args);  // Holds the defaults and the callbacks, for as long as the plan.
-    Plan* kept = reinterpret_cast<PlanObject*>(self)->plan = plan.release();
-    const std::lock_guard lock(registry.mutex);
-    registry.plans[kept->name] = kept;
+    plan->description.reset(Py_NewRef(args));
+    reinterpret_cast<PlanObject*>(self)->plan = plan.release();
     return self;
+  });
+}
+
+void plan_dealloc(PyObject* self) {
+  const Ref type(reinterpret_cast<PyObject*>(Py_TYPE(self)));
+  delete &plan_of(self);
+  PyObject_Free(self);
+}
+
+PyObject* plan_publish(PyObject* self, PyObject*) {
+  return guarded([&]() -> PyObject* {
+    Plan& plan = plan_of(Py_NewRef(self));
+    const std::lock_guard lock(registry.mutex);
+    registry.plans[plan.name] = &plan;
+    Py_RETURN_NONE;
   });
 }
 
@@ -101,18 +114,28 @@ PyObject* plan_call(PyObject* self, PyObject* const* args, Py_ssize_t count) {
 }
 
 PyObject* plan_forget(PyObject* self, PyObject*) {
-  ++plan_of(self).generation;
-  plan_of(self).implementations.store(nullptr);
+  Plan& plan = plan_of(self);
+  ++plan.generation;
+  std::vector<SharedImplementation> dropped;  // Outlives the lock, as freeing runs Python code.
+  const std::lock_guard lock(registry.mutex);
+  dropped.swap(plan.implementations);
   Py_RETURN_NONE;
 }
 
 PyMethodDef methods[] = {
     {"call", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(plan_call)), METH_FASTCALL,
      "Checks and runs a call. NotImplemented if the arguments do not fit as they are."},
+    {"publish", plan_publish, METH_NOARGS, "Makes this the plan that XLA runs for its name."},
     {"forget", plan_forget, METH_NOARGS, "Drops the implementations that were chosen."},
     {}};
 
 }  // namespace
+
+Implementation::~Implementation() {
+  if (const Gil gil; gil) Py_DECREF(owner);
+}
+
+std::mutex& plans_mutex() { return registry.mutex; }
 
 Plan* find_plan(const char* name, size_t length) {
   const std::lock_guard lock(registry.mutex);
@@ -121,8 +144,10 @@ Plan* find_plan(const char* name, size_t length) {
 }
 
 PyObject* make_plan_type() {
-  PyType_Slot slots[] = {
-      {Py_tp_new, reinterpret_cast<void*>(plan_new)}, {Py_tp_methods, methods}, {}};
+  PyType_Slot slots[] = {{Py_tp_new, reinterpret_cast<void*>(plan_new)},
+                         {Py_tp_dealloc, reinterpret_cast<void*>(plan_dealloc)},
+                         {Py_tp_methods, methods},
+                         {}};
   PyType_Spec spec{"ferrule._native.Plan", sizeof(PlanObject), 0,
                    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_IMMUTABLETYPE, slots};
   return PyType_FromSpec(&spec);

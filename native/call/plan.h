@@ -4,14 +4,15 @@
 #include <Python.h>
 #include <tvm/ffi/c_api.h>
 
-#include <atomic>
 #include <cstdint>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "dtypes.h"
+#include "python.h"
 
 namespace ferrule::call {
 
@@ -38,26 +39,31 @@ struct Parameter {
   std::vector<Expression> dims;
 };
 
-// The function chosen for one device and one set of types.
+// The function chosen for one device and one set of types. Its plan and the calls that are running
+// it share it, and the last of them may be on any thread.
 struct Implementation {
+  ~Implementation();
+
   DLDevice device;
   int8_t types[kMaxNames];
-  PyObject* owner;              // A function's capsule, or a Python callable.
+  PyObject* owner;              // What `resolve` returned, which keeps the next two alive.
+  PyObject* callable;           // Used if there is no function.
   TVMFFIObjectHandle function;  // Null for a Python callable.
   std::vector<int> order;       // Parameters, or their count plus the slot of a dim.
-  const Implementation* next;
 };
+using SharedImplementation = std::shared_ptr<const Implementation>;
 
-// Plans and their implementations are never freed: XLA's threads read them without a lock.
+// A published plan is never freed, so XLA's threads read its signature without a lock.
 struct Plan {
   std::string name;
   std::vector<Parameter> parameters;  // Arguments, then outputs.
   int input_count;
   std::vector<uint64_t> allowed_types;  // For each type variable, a bit per row.
+  Ref description;                      // Holds the defaults and the callbacks.
   PyObject* resolve;
   PyObject* make_error;
-  std::atomic<const Implementation*> implementations{nullptr};
-  std::vector<std::unique_ptr<Implementation>> all_implementations;
+  // Changing it takes the GIL and `plans_mutex()`, so reading it takes either.
+  std::vector<SharedImplementation> implementations;
   uint64_t generation = 0;  // Counts how often the choices were forgotten. Guarded by the GIL.
 
   int count() const { return static_cast<int>(parameters.size()); }
@@ -119,8 +125,11 @@ struct Frame {
 // and shape of absent outputs. It says only whether the call fits: binding.py explains why not.
 [[nodiscard]] bool check(const Plan& plan, Frame& frame) noexcept;
 
-// The plan of that name, or null. Needs no GIL.
+// The plan that was published under that name, or null. Needs no GIL.
 Plan* find_plan(const char* name, size_t length);
+
+// Guards what XLA's threads share with Python's. Never run Python code while holding it.
+std::mutex& plans_mutex();
 
 // Creates the Python type that holds a plan.
 PyObject* make_plan_type();

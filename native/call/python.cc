@@ -1,6 +1,7 @@
 #include "python.h"
 
 #include <pthread.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <chrono>
@@ -12,12 +13,18 @@ namespace {
 std::atomic<bool> closed{false};
 std::atomic<int> holders{0};
 thread_local int own_holds = 0;
+thread_local bool runs_exit = false;
 
 // Other threads do not exist in a forked child, and would be waited for in vain.
 [[maybe_unused]] const int fork_handler =
     pthread_atfork(nullptr, nullptr, [] { holders = own_holds; });
 
 }  // namespace
+
+void park_if_python_exited() {
+  if (!closed || runs_exit || Py_IsInitialized()) return;
+  for (;;) pause();
+}
 
 Gil::Gil() {
   ++holders;
@@ -33,6 +40,7 @@ Gil::~Gil() {
 }
 
 void Gil::close() {
+  runs_exit = true;
   closed = true;
   PyThreadState* state = PyEval_SaveThread();
   while (holders > own_holds) std::this_thread::sleep_for(std::chrono::milliseconds(1));

@@ -8,8 +8,16 @@
 
 namespace ferrule::call {
 
+// At exit, Python ends a daemon thread that asks for the GIL by unwinding its stack, and the
+// destructors there run without the GIL. Each that touches Python calls this first. On such a
+// thread it never returns, which is what Python itself does from 3.14 on.
+void park_if_python_exited();
+
 struct Release {
-  void operator()(PyObject* object) const { Py_DECREF(object); }
+  void operator()(PyObject* object) const {
+    park_if_python_exited();
+    Py_DECREF(object);
+  }
 };
 // A strong reference.
 using Ref = std::unique_ptr<PyObject, Release>;

@@ -1,6 +1,7 @@
 #include "xla.h"
 
 #include <algorithm>
+#include <cctype>
 #include <cstring>
 #include <string_view>
 #include <vector>
@@ -32,12 +33,28 @@ Failure describe_exception() {
   PyErr_NormalizeException(&type, &value, &traceback);
   const Ref held[] = {Ref(type), Ref(value), Ref(traceback)};
   const Ref described(PyObject_CallFunctionObjArgs(error_table.describe, value, nullptr));
-  const char *kind, *message;
-  if (described && PyArg_ParseTuple(described.get(), "ss", &kind, &message)) {
-    return {kind, message, ""};
+  const char* kind;
+  PyObject* text;
+  if (described && PyArg_ParseTuple(described.get(), "sU", &kind, &text)) {
+    // A message may hold surrogates, such as those of a file's name.
+    if (const Ref bytes{PyUnicode_AsEncodedString(text, "utf-8", "backslashreplace")}) {
+      return {kind, std::string(PyBytes_AsString(bytes.get()), PyBytes_Size(bytes.get())), ""};
+    }
   }
   PyErr_Clear();
   return {"RuntimeError", "a Python exception that cannot be shown", ""};
+}
+
+// XLA takes a C string, and JAX raises a UnicodeDecodeError in its place unless it is UTF-8.
+std::string readable(std::string message) {
+  std::replace(message.begin(), message.end(), '\0', ' ');
+  if (std::all_of(message.begin(), message.end(), isascii)) return message;
+  const Gil gil;
+  if (!gil) return "Python is exiting";
+  const Ref text(PyUnicode_DecodeUTF8(message.data(), message.size(), "replace"));
+  const char* valid = text ? PyUnicode_AsUTF8AndSize(text.get(), nullptr) : nullptr;
+  PyErr_Clear();
+  return valid != nullptr ? valid : "a message that cannot be shown";
 }
 
 class XlaCall {
@@ -58,7 +75,7 @@ class XlaCall {
     if (plan_ != nullptr) message += " (in " + plan_->name + ")";
     if (!failure_.backtrace.empty()) message += "\n" + failure_.backtrace;
     return make_error(call_.api, known ? found->second : XLA_FFI_Error_Code_INTERNAL,
-                      message.c_str());
+                      readable(std::move(message)).c_str());
   }
 
  private:
@@ -101,9 +118,18 @@ class XlaCall {
     }
     text_ = {text.ptr, text.len};
     values_ = static_cast<const int64_t*>(values.data);
-    const bool fits = values.dtype == XLA_FFI_DataType_S64 &&
-                      values.size == static_cast<size_t>(plan_->input_count);
-    return fits || misfit();
+    operand_count_ = call_.args.size;
+    if (values.dtype != XLA_FFI_DataType_S64) return misfit();
+    if (values.size == static_cast<size_t>(plan_->input_count)) return true;
+    return (values.size == 0 && take_values_from_operand()) || misfit();
+  }
+
+  bool take_values_from_operand() {
+    if (device_.device_type != kDLCPU || operand_count_ == 0) return false;
+    const auto& buffer = *static_cast<XLA_FFI_Buffer*>(call_.args.args[--operand_count_]);
+    values_ = static_cast<const int64_t*>(buffer.data);
+    return buffer.dtype == XLA_FFI_DataType_U32 && buffer.rank == 1 &&
+           buffer.dims[0] == 2 * plan_->input_count;
   }
 
   bool read_buffer(void* pointer, const Parameter& parameter, Value& value) {
@@ -158,11 +184,11 @@ class XlaCall {
       if (parameter.kind != Kind::kArray) {
         if (!read_scalar(parameter.kind, values_[i], value)) return misfit();
       } else if (values_[i] != 0 || !parameter.optional) {
-        if (taken == call_.args.size) return misfit();
+        if (taken == operand_count_) return misfit();
         if (!read_buffer(call_.args.args[taken++], parameter, value)) return false;
       }
     }
-    return taken == call_.args.size || misfit();
+    return taken == operand_count_ || misfit();
   }
 
   bool read_results() {
@@ -193,7 +219,9 @@ class XlaCall {
   bool invoke() {
     // XLA flushes subnormals on its CPU threads. A kernel must compute as it does elsewhere.
     const cpu::FloatMode mode(cpu::FloatMode::kIeee);
-    const Implementation* implementation = find_implementation(*plan_, frame_);
+    std::unique_lock lock(plans_mutex());
+    SharedImplementation implementation = find_implementation(*plan_, frame_);
+    lock.unlock();
     if (implementation == nullptr || implementation->function == nullptr) {
       const Gil gil;
       if (!gil) return fail("ferrule.CANCELLED", "Python is exiting");
@@ -212,6 +240,7 @@ class XlaCall {
   DLDevice device_;
   Plan* plan_ = nullptr;
   const int64_t* values_ = nullptr;
+  int64_t operand_count_ = 0;  // Those that are arguments of the kernel.
   std::string_view text_;
   std::vector<std::string> strings_;
   Failure failure_;

@@ -6,6 +6,7 @@
 //   text    the str and dtype arguments, joined
 //   values  an int64 for each argument: an int, a bool, a float's bits, the length of a text, or
 //           whether an array is present
+// On the CPU `values` may be empty. One more operand then holds those numbers, as pairs of uint32.
 #pragma once
 
 #include <Python.h>

@@ -120,6 +120,8 @@ FERRULE_C_API TVMFFIObjectHandle ferrule_create_launcher(const Instruction* key,
   return function;
 }
 
+FERRULE_C_API void ferrule_release(TVMFFIObjectHandle function) { TVMFFIObjectDecRef(function); }
+
 // Compiles the variant for `key` now. The compiler has already seen any failure.
 FERRULE_C_API void ferrule_prepare_plan(Launcher* launcher, const int64_t* key, int64_t size) {
   Plan* plan = nullptr;

@@ -1,10 +1,22 @@
 #include "launcher.h"
 
+#include <unistd.h>
+
 namespace ferrule::cuda {
 namespace {
 
 constexpr int kGridAxes = 3;
 constexpr int64_t kMaxGrid[kGridAxes] = {INT32_MAX, 65535, 65535};
+
+// At exit, Python ends a daemon thread by unwinding its stack, which would abort the process in the
+// `noexcept` frames above. The compiler leaves in no other way, so the thread stops here instead.
+void compile(Compiler compiler, Plan& plan, const Values& key) {
+  try {
+    compiler(&plan, key.data(), static_cast<int64_t>(key.size()));
+  } catch (...) {
+    for (;;) pause();
+  }
+}
 
 }  // namespace
 
@@ -84,7 +96,7 @@ Status Launcher::find_plan(const Values& key, Plan*& plan) {
   // It may also call another kernel on this thread, which would overwrite `key`.
   Values copy = key;
   auto compiled = std::make_unique<Plan>();
-  compiler_(compiled.get(), copy.data(), static_cast<int64_t>(copy.size()));
+  compile(compiler_, *compiled, copy);
   FERRULE_RETURN_IF_ERROR(compiled->failure);
   // ctypes drops an exception that escapes a callback, such as a second interrupt.
   if (!compiled->complete) return FERRULE_ERROR(kCancelled, "compiling was interrupted");

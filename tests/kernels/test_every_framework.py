@@ -256,3 +256,20 @@ def test_the_kernel_sees_the_callers_own_memory(name):
 def test_arrays_of_two_frameworks_are_refused(first, second):
     with pytest.raises(ferrule.DeviceError, match=f"w is expected to be a {first} array"):
         affine(driver_for(first).array(X), driver_for(second).array(W))
+
+
+@pytest.mark.parametrize("name", DRIVERS)
+def test_a_message_that_is_no_utf8_is_shown(name):
+    def fail(x, y):
+        raise ValueError("cannot open caf\udce9 today")
+
+    source = r"""#include <stdexcept>
+    void f(ferrule::View<const float>, ferrule::View<float>) {
+      throw std::runtime_error("cannot open caf\xe9 today");
+    }"""
+    host = driver_for(name)
+
+    for function in fail, ferrule.cpp(source, "f"):
+        kernel = declare("(x: float32[n]) -> (y: float32[n])", function)
+        with pytest.raises(Exception, match=r"cannot open caf\S+ today"):
+            host.numpy(kernel(host.array(random(4))))

@@ -1,11 +1,23 @@
 """What is particular to JAX."""
 
+import gc
+
 import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from sample_kernels import AFFINE, accumulate_, affine, copy, declare, python_affine, random, scale_
-from support import need
+from sample_kernels import (
+    AFFINE,
+    SOURCE,
+    accumulate_,
+    affine,
+    copy,
+    declare,
+    python_affine,
+    random,
+    scale_,
+)
+from support import need, run_python
 
 import ferrule
 from ferrule.core.adapters import adapter_named
@@ -226,3 +238,88 @@ def test_straight_through_has_the_functions_values_and_the_identitys_gradient():
 
     assert_array_equal(y, 3 * random(4).round())
     assert_array_equal(gradient, [3] * 4)
+
+
+@pytest.mark.parametrize("mode", ["eager", "grad"])
+def test_scalars_that_keep_changing_leave_few_programs(mode):
+    kernel, x = declare(AFFINE, python_affine), array(4)
+    kernel.vjp(lambda inputs, outputs, cotangents: (cotangents[0] * inputs[2], None))
+    client = x.device.client
+    before = len(client.live_executables())
+
+    for step in range(100):
+        if mode == "eager":
+            assert_array_equal(kernel(x, x, step / 4), random(4) ** 2 + step / 4)
+        else:
+            y, backward = jax.vjp(lambda v, step=step: kernel(v, x, step / 4), x)
+            assert_array_equal(backward(y)[0], (random(4) ** 2 + step / 4) * step / 4)
+
+    gc.collect()
+    assert len(client.live_executables()) - before <= (10 if mode == "eager" else 80)
+
+
+def test_changing_scalars_of_every_kind_reach_the_kernel():
+    seen = []
+    kernel = declare(
+        "(mut x: float32[n], w: float32[n]?, k: int, i: int, f: float, b: bool, s: str)"
+        " -> (y: int8[k])",
+        lambda x, w, *rest: (seen.append(repr(rest[:-1])), x.fill(rest[0]), rest[-1].fill(1)),
+    )
+    calls = [
+        (1 + n % 2, -(2**40) * n, -0.0 if n == 15 else n / 3, n % 4 == 1, "ab"[: n % 2])
+        for n in range(16)
+    ]
+    x = array(2)
+
+    for scalars in calls:
+        written, y = kernel(x, None, *scalars)
+        assert (written.tolist(), y.tolist()) == ([scalars[0]] * 2, [1] * scalars[0])
+        assert not y.committed
+    text = jax.jit(lambda: kernel(x, None, 1, 777, 0.5, False, "")).lower().as_text()
+
+    assert seen == list(map(repr, calls))
+    assert_array_equal(x, random(2))
+    assert "1, 0, 1, 777" in text
+
+
+def test_jax_needs_no_backend_named_cpu():
+    printed = run_python(
+        """
+        import jax, numpy as np, ferrule
+        from jax._src import xla_bridge
+
+        xla_bridge.register_backend_factory("other", xla_bridge.make_cpu_client)
+        x = jax.numpy.ones((32, 32))
+        print(jax.jit(lambda x: ferrule.quantize(x, "mxfp8").dequantize().sum())(x))
+        kernel = ferrule.kernel("demo::copy(x: float32[n]) -> (y: float32[n])")
+        kernel.implement(lambda x, y: np.copyto(y, x))
+        print(ferrule.testing.check(kernel, lambda x: x, frameworks=["jax"]).skipped[0])
+        """,
+        env={"JAX_PLATFORMS": "other"},
+    )
+
+    assert printed.splitlines() == ["1024.0", "jax has no CPU backend"]
+
+
+class Broken:
+    def specialize(self, signature, types, device):
+        raise ferrule.ShapeError(f"cannot compile for {device}")
+
+
+@pytest.mark.parametrize(("broken", "working"), [("cuda", "cpu"), ("cpu", "cuda")])
+def test_a_compile_error_is_raised_for_the_platform_that_has_it(broken, working, monkeypatch):
+    from ferrule.cuda import launching
+    from ferrule.frameworks.jax import custom_call
+
+    both = [ferrule.device("cuda:0"), ferrule.device("cpu")]
+    monkeypatch.setattr(custom_call, "_local_devices", lambda: both)
+    monkeypatch.setattr(launching, "prepare", lambda: None)
+    kernel = declare("(x: float32[*s]) -> (y: float32[*s])", Broken())
+    kernel.implement(ferrule.cpp(SOURCE, "positive"), backend=working)
+    kernel.implement(Broken(), backend=broken)
+    monkeypatch.setattr(launching, "capability", lambda index: 90)
+    traced = jax.jit(kernel).trace(array(4))
+
+    assert "ferrule_call" in traced.lower(lowering_platforms=(working,)).as_text()
+    with pytest.raises(ferrule.ShapeError, match=f"cannot compile for {broken}"):
+        traced.lower(lowering_platforms=(broken,))

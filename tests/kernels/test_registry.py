@@ -2,9 +2,12 @@
 
 import csv
 import pickle
+import weakref
 
 import numpy as np
 import pytest
+from drivers import DRIVERS, driver_for
+from sample_kernels import declare
 from support import need
 
 import ferrule
@@ -132,3 +135,51 @@ def test_paddles_aliases_are_those_of_the_outside_table(shared_dir):
 
     assert {op: ferrule.kernel_name(op, system="paddle") for op in table} == table
     assert all(op in ferrule.op_names(name, system="paddle") for op, name in table.items())
+
+
+class Weights:
+    """An implementation that holds something large."""
+
+    def __init__(self, during_call=lambda: None):
+        self.during_call = during_call
+
+    def __call__(self, x, y):
+        self.during_call()
+        y.fill(1)
+
+
+@pytest.mark.parametrize("name", DRIVERS)
+def test_a_replaced_implementation_is_freed(name):
+    host, kernel = driver_for(name), declare("(x: T[n]) -> (y: int32[])", answering(0))
+    old = weakref.ref(kernel.implement(Weights()))
+    for variant in kernel, kernel.using("cpu"):
+        assert host.numpy(variant(host.array(X))) == 1
+    ferrule.testing.check(kernel, lambda x: 1, frameworks=[], values={"T": "float32"})
+
+    kernel.implement(answering(2))
+
+    assert old() is None
+    assert host.numpy(kernel(host.array(X))) == 2
+
+
+@pytest.mark.parametrize("name", ["numpy", "jax"])
+def test_an_implementation_that_is_replaced_while_it_runs_lives_until_it_returns(name):
+    host, kernel = driver_for(name), declare("(x: T[n]) -> (y: int32[])", answering(0))
+    old = weakref.ref(kernel.implement(Weights(lambda: kernel.implement(answering(2)))))
+
+    assert [host.numpy(kernel(host.array(X))) for _ in range(2)] == [1, 2]
+    assert old() is None
+
+
+@pytest.mark.parametrize("name", DRIVERS)
+def test_a_check_does_not_change_what_later_calls_run(name):
+    host, ran = driver_for(name), []
+    kernel = declare("(x: float32[n]) -> (scratch w: int32[n], y: int32[])", lambda *_: None)
+    for backend in "cpu", "onednn":
+        kernel.implement(lambda x, w, y, b=backend: (ran.append(b), y.fill(1)), backend)
+
+    ferrule.testing.check(kernel, lambda x: 1, frameworks=[])
+
+    assert (host.numpy(kernel(host.array(X))), ran[-1]) == (1, "onednn")
+    kernel.implement(lambda x, w, y: y.fill(3), "onednn")
+    assert host.numpy(kernel(host.array(X))) == 3

@@ -6,7 +6,7 @@ import io
 import numpy as np
 import pytest
 from sample_kernels import AFFINE, accumulate_, affine, copy, declare, python_affine, random, scale_
-from support import need
+from support import need, run_python
 
 import ferrule
 from ferrule.core.adapters import adapter_named
@@ -322,3 +322,98 @@ def test_straight_through_has_the_functions_values_and_the_identitys_gradient(mo
 
     same(y, 3 * x.round())
     same(x.grad, torch.full((4,), 3.0))
+
+
+def operator_of(kernel):
+    kernel.register("torch")
+    return getattr(torch.ops, kernel.name.partition("::")[0]).kernel
+
+
+def fresh_copy():
+    return declare("(x: T[...]) -> (y: T[...])", lambda x, y: np.copyto(y, x))
+
+
+def test_the_operator_keeps_fp4_and_refuses_what_the_kernel_refuses():
+    operator, codes = operator_of(fresh_copy()), torch.arange(4, dtype=torch.uint8)
+    scale_.register("torch")
+
+    assert operator(codes.view(torch.float4_e2m1fn_x2)).dtype == torch.float4_e2m1fn_x2
+    with pytest.raises(ferrule.DTypeError, match=r"cannot take x: torch\.uint4"):
+        operator(codes.view(torch.uint4))
+    with pytest.raises(ferrule.ShapeError, match="lazy"):
+        torch.ops.sample.scale_(torch.ones(1, dtype=torch.complex64).conj().imag, 2.0)
+
+
+@pytest.mark.parametrize("mode", ["eager", "autograd", "vmap", "compiled"])
+def test_the_operator_has_the_defaults_that_a_schema_cannot_spell(mode):
+    seen = []
+    kernel = declare(
+        "(x: float32[...], n: int = 2, f: float = 0.0, s: str = 'a/b') -> (y: float32[...])",
+        lambda x, n, f, s, y: (seen.append(f"{n} {f} {s}"), np.copyto(y, x)),
+    )
+    kernel.vjp(lambda inputs, outputs, cotangents: cotangents[0] * len(inputs[3]))
+    operator, x = operator_of(kernel), tensor(2).requires_grad_(mode == "autograd")
+
+    def function(x):
+        return operator(x) + operator(x, f=-0.0) + operator(x, s="c")
+
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    y = {"vmap": torch.vmap(function), "compiled": compiled}.get(mode, function)(x)
+
+    assert seen == ["2 0.0 a/b", "2 -0.0 a/b", "2 0.0 c"]
+    if mode == "autograd":
+        assert torch.autograd.grad(y.sum(), x)[0].tolist() == [7, 7]
+
+
+def test_an_eager_call_follows_an_autocast_rule_unless_out_fixes_the_type():
+    kernel, x = fresh_copy(), torch.full((2,), 1 + 2**-12)
+    kernel.register("torch")
+    torch.library.register_autocast(kernel.name, "cpu", torch.bfloat16)
+
+    with torch.autocast("cpu", torch.bfloat16):
+        same(kernel(x), x.bfloat16())
+        same(kernel(x, out=torch.empty(2)), x)
+    same(kernel(x), x)
+
+
+def test_an_eager_call_runs_a_kernel_that_was_registered_with_torch():
+    kernel = fresh_copy()
+    kernel.register("torch")
+    same(kernel(tensor(4)), tensor(4))
+
+    torch.library.register_kernel(kernel.name, "cpu", torch.neg)
+
+    same(kernel(tensor(4)), -tensor(4))
+
+
+def test_a_write_by_a_kernel_that_then_fails_is_noticed():
+    kernel = declare("(mut x: float32[n]) -> ()", lambda x: (x.fill(0), 1 / 0))
+    x = tensor(4)
+    loss = (tensor(4).requires_grad_() * x).sum()
+
+    with pytest.raises(ZeroDivisionError):
+        kernel(x)
+
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_the_operator_takes_dtensors(tmp_path):
+    printed = run_python(f"""
+        import numpy as np, torch, ferrule
+        from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+
+        kernel = ferrule.kernel("demo::double(x: float32[..., n]) -> (y: float32[..., n])")
+        kernel.implement(lambda x, y: np.multiply(x, 2, out=y))
+        kernel.vjp(lambda inputs, outputs, cotangents: 2 * cotangents[0])
+        kernel.register("torch")
+        torch.distributed.init_process_group("gloo", "file://{tmp_path}/store", None, 1, 0)
+        local = torch.ones(2, 1, requires_grad=True)
+        x = DTensor.from_local(local, init_device_mesh("cpu", (1,)), [Shard(0)])
+        y = torch.ops.demo.double(x)
+        y.to_local().sum().backward()
+        print(y.placements == x.placements, y.to_local().tolist(), local.grad.tolist())
+        torch.distributed.destroy_process_group()
+    """)
+
+    assert printed.splitlines()[-1] == "True [[2.0], [2.0]] [[2.0], [2.0]]"

@@ -141,3 +141,22 @@ def test_a_mistake_of_the_callers_is_not_blamed_on_the_kernel(options, words):
     with pytest.raises(ferrule.Error, match=words) as caught:
         check(kernel, **{"reference": lambda x, mode: x[::2], "frameworks": [], **options})
     assert not isinstance(caught.value, CheckError)
+
+
+@pytest.mark.parametrize("strided", ["", "strided "])
+@pytest.mark.parametrize("element", ["float32", "float4_e2m1fn"])
+@pytest.mark.parametrize(
+    "item", ["m, n", "k, m, n", "2, 1, 2, 1, 2, 1, n", "1, 1, 1, 1, 1, 1, m, n"]
+)
+def test_a_right_kernel_passes_whatever_axes_its_items_have(item, element, strided):
+    array = f"{element}[..., {item}]"
+    kernel = implemented(f"({strided}x: {array}) -> (y: {array})", lambda x, y: np.copyto(y, x))
+    assert check(kernel, lambda x: x, frameworks=[]).passed["guarded cpu"] > 5
+
+
+def test_a_right_kernel_passes_with_a_matrix_that_all_items_share():
+    kernel = implemented(
+        "(x: float32[..., m, k], w: float32[k, n]) -> (y: float32[..., m, n])",
+        lambda x, w, y: np.matmul(x, w, out=y),
+    )
+    assert check(kernel, np.matmul, frameworks=[]).passed["guarded cpu"] > 5

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Final, NamedTuple, Protocol
 
 from ferrule.core.errors import Error, SignatureError
+from ferrule.core.extras import require
 from ferrule.core.tracing import (
     keep_paddles_tracers_out,
     never_rewritten,
@@ -86,6 +87,8 @@ def _load(name: str) -> str:
     if name not in _FRAMEWORKS:
         known = ", ".join(n for n in _FRAMEWORKS if n != "raw")
         raise Error(f"unknown framework {name!r}; there are {known}")
+    if name != "raw":
+        require(name, extra=name)
     if name == "paddle" and not hasattr(_LOADED, name):
         keep_paddles_tracers_out()
     setattr(_LOADED, name, importlib.import_module(f"ferrule.frameworks.{name}"))

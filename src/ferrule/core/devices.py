@@ -92,7 +92,7 @@ def device(value: Any, system: str | None = None) -> Device:
         return _from_place(value)
     if package in ("jax", "jaxlib") and kind.__name__ == "Device":
         word = _jax_gpu_type(value) if value.platform == "gpu" else value.platform
-        return _from_name(f"{word}:{_jax_devices(value.platform).index(value)}", "jax")
+        return _from_name(f"{word}:{value.client.local_devices().index(value)}", "jax")
     if hasattr(kind, "dlpack_device_type"):
         return from_dlpack(value.dlpack_device_type(), value.index)
     return _of_array(value)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 from ferrule.core.dtypes import DTYPES, DType
 from ferrule.core.native import extension
@@ -11,6 +11,17 @@ from ferrule.core.signature import SCALAR_KINDS, Array, Dim, Expression, Scalar,
 
 _OPERATORS: Final = ("number", "name", "+", "-", "*", "/", "cdiv", "align")
 _KINDS: Final = ("array", *SCALAR_KINDS)
+
+
+class Resolved(NamedTuple):
+    """An implementation that is ready for one device and one set of types."""
+
+    #: A native function's capsule, or a Python callable.
+    entry: object
+    #: What it takes, as the native call numbers them: parameters, then dims.
+    order: list[int]
+    #: What `entry` was taken from, which must live as long.
+    source: object
 
 
 def dim_names(signature: Signature) -> list[str]:
@@ -22,13 +33,13 @@ def dim_names(signature: Signature) -> list[str]:
 def make_plan(
     name: str,
     signature: Signature,
-    resolve: Callable[[int, int, tuple[DType | None, ...]], tuple[object, list[int]]],
+    resolve: Callable[[int, int, tuple[DType | None, ...]], Resolved],
     make_error: Callable[[bytes, bytes, bytes], BaseException],
 ) -> Any:
-    """The native checked call.
+    """The native checked call. XLA finds it by `name` only after its `publish()`.
 
-    `resolve(device type, device index, types)` gives a function's capsule and the order of its
-    arguments; `make_error(kind, message, backtrace)` gives the exception for a failed one.
+    `resolve(device type, device index, types)` gives the implementation;
+    `make_error(kind, message, backtrace)` gives the exception for a failed one.
     """
     dims = dim_names(signature)
     variables = [variable for variable, _ in signature.type_variables]

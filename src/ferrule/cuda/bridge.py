@@ -20,6 +20,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "attach_driver": (c_int, Finder),
     "attach_runtime": (None, c_void_p, c_void_p, c_void_p),
     "create_launcher": (c_void_p, c_void_p, c_int64, Compiler, c_void_p),
+    "release": (None, c_void_p),
     "prepare_plan": (None, c_void_p, c_void_p, c_int64),
     "add_step": (None, c_void_p, c_void_p, c_int64, c_char_p, c_int64, c_char_p, c_int, c_int),
     "finish_plan": (None, c_void_p, c_int, c_char_p),

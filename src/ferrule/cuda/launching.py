@@ -5,12 +5,12 @@ from __future__ import annotations
 import ctypes
 import dataclasses
 import functools
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from ferrule.core import native
 from ferrule.core.errors import Code, Error
+from ferrule.core.forking import fork_safe_lock
 from ferrule.cuda import bridge, finding, libraries, symbols
 
 #: An operation of native/cuda/program.h with its two operands.
@@ -19,9 +19,7 @@ Program = tuple[Instruction, ...]
 
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 
-_lock = threading.Lock()
-# A compiled program can outlive the kernel that it calls, and so must that kernel's compiler.
-_compilers: list[Any] = []
+_lock = fork_safe_lock()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +31,14 @@ class Step:
     cubin: bytes = b""
     threads: int = 0
     shared_bytes: int = 0
+
+
+class _Launcher(native.NativeFunction):
+    """Keeps alive the callback through which native code asks for another variant."""
+
+    def __init__(self, handle: int, compiler: object) -> None:
+        super().__init__(native.extension.function_from_handle(handle), "a CUDA launcher")
+        self._compiler = compiler
 
 
 def prepare() -> None:
@@ -116,8 +122,9 @@ def launcher(
             library.ferrule_finish_plan(plan, Code.OK, b"")
 
     compiler, handle = bridge.Compiler(fill), ctypes.c_void_p()
-    _compilers.append(compiler)
     function = library.ferrule_create_launcher(*_encode(key), compiler, ctypes.byref(handle))
+    made = _Launcher(function, compiler)
+    library.ferrule_release(function)
     if likely is not None:
         library.ferrule_prepare_plan(handle, (ctypes.c_int64 * len(likely))(*likely), len(likely))
-    return native.function_from_handle(function)
+    return made

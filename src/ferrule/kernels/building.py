@@ -6,17 +6,19 @@ headers that the last build read, and holds one library for each content that th
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import hashlib
 import os
 import re
 import shlex
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Final
+from typing import IO, Final
 
 from ferrule.core.errors import Code, Error
+from ferrule.core.forking import fork_safe_lock
 from ferrule.kernels.cache import cache_folder, unwritable
 from ferrule.kernels.elf import check_library
 
@@ -33,6 +35,9 @@ _COMPILER_VARIABLES: Final = (
 )
 _HEADER_LIST: Final = "headers"
 _ATTEMPTS: Final = 3
+#: Held while opening a file or a pipe that a forked child must not keep.
+_OPENING: Final = fork_safe_lock()
+_LOCK_FILES: Final[set[IO[bytes]]] = set()
 
 
 def build(name: str, text: str, before: Sequence[str], after: Sequence[str]) -> Path:
@@ -42,15 +47,37 @@ def build(name: str, text: str, before: Sequence[str], after: Sequence[str]) -> 
         return found
     try:
         entry.mkdir(exist_ok=True)
-        with (entry / "lock").open("w") as lock:
-            # Whoever waited here finds the winner's library. A killed process drops its lock.
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        # Whoever waited here finds the winner's library.
+        with _locked(entry / "lock"):
             for _ in range(_ATTEMPTS):
                 if found := _find(entry) or _compile(entry / name, text, before, after):
                     return found
     except OSError as error:
         raise unwritable(error) from None
     raise Error(f"cannot compile {name}: its headers keep changing", code=Code.ABORTED)
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """Excludes other threads and processes. A killed process drops its lock."""
+    with _OPENING:
+        file = path.open("wb", buffering=0)
+        _LOCK_FILES.add(file)
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+    finally:
+        file.close()
+        _LOCK_FILES.discard(file)
+
+
+def _close_lock_files() -> None:
+    """A child shares its parent's locks for as long as it has them open, and would await itself."""
+    while _LOCK_FILES:
+        _LOCK_FILES.pop().close()
+
+
+os.register_at_fork(after_in_child=_close_lock_files)
 
 
 def _digest(parts: Iterable[str | bytes]) -> str:
@@ -92,28 +119,19 @@ def _find(entry: Path) -> Path | None:
 
 def _compile(file: Path, text: str, before: Sequence[str], after: Sequence[str]) -> Path | None:
     """Returns None if a header changed meanwhile: the library may then be of either content."""
-    import subprocess
     import tempfile
 
     entry = file.parent
     file.write_text(text, encoding="utf-8", errors="surrogateescape")
     started = file.stat().st_mtime_ns
-    with tempfile.TemporaryDirectory(dir=entry) as folder:
+    # A TemporaryDirectory would also be removed by the exit of a child that was forked meanwhile.
+    folder = tempfile.mkdtemp(dir=entry)
+    try:
         output, rules = Path(folder, "library.so"), Path(folder, "rules.d")
         command = [*before, str(file), *after, "-MMD", "-MF", str(rules), "-o", str(output)]
-        try:
-            done = subprocess.run(
-                command,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                encoding="utf-8",
-                errors="replace",
-            )
-        except OSError as error:
-            raise Error(f"cannot run {command[0]}: {error}", code=Code.UNAVAILABLE) from None
-        if done.returncode or not (output.exists() and rules.exists()):
-            said = done.stdout.strip() or f"the compiler made no library (status {done.returncode})"
+        status, printed = _run(command)
+        if status or not (output.exists() and rules.exists()):
+            said = printed.strip() or f"the compiler made no library (status {status})"
             raise Error(
                 f"cannot compile {file.name}:\n{said}\n\nThe command was: {shlex.join(command)}"
             )
@@ -129,7 +147,29 @@ def _compile(file: Path, text: str, before: Sequence[str], after: Sequence[str])
         # Renamed into place, so that a reader with no lock never sees half a file.
         output.replace(library)
         listing.replace(entry / _HEADER_LIST)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
     return library
+
+
+def _run(command: Sequence[str]) -> tuple[int, str]:
+    """The exit status, and what the command printed."""
+    import subprocess
+
+    try:
+        # A child that was forked now would hold the pipes open, and they would never end.
+        with _OPENING:
+            process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+            )
+    except OSError as error:
+        raise Error(f"cannot run {command[0]}: {error}", code=Code.UNAVAILABLE) from None
+    with process:
+        try:
+            printed = process.communicate()[0]
+        finally:
+            process.kill()  # It is still running only after an interrupt.
+    return process.returncode, printed.decode(errors="replace")
 
 
 def _prerequisites(rules: Path) -> list[str]:

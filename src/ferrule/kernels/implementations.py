@@ -11,7 +11,7 @@ from ferrule.core.devices import BACKENDS, Backend, Device, backend
 from ferrule.core.dtypes import DType, dtype
 from ferrule.core.errors import Code, DeviceError, DTypeError, Error, SignatureError
 from ferrule.core.native import NativeFunction, function_from_handle
-from ferrule.core.plan import dim_names
+from ferrule.core.plan import Resolved, dim_names
 from ferrule.core.signature import Signature, names_in
 from ferrule.kernels import numba
 
@@ -85,8 +85,8 @@ class Implementations:
 
     def resolve(
         self, device: Device, types: Mapping[str, DType], forced: Backend | None
-    ) -> tuple[object, list[int]]:
-        """What the native call enters, and the order of its arguments."""
+    ) -> Resolved:
+        """Compiles or loads the chosen one."""
         chosen = self.choose(device, types, forced)
         if device.type == "cuda":
             from ferrule.cuda.launching import prepare
@@ -95,7 +95,7 @@ class Implementations:
         function = chosen.function
         while hasattr(function, "specialize"):
             function = function.specialize(self._signature, types, device)
-        return self._entry_point(function, chosen.backend), chosen.order
+        return Resolved(self._entry_point(function, chosen.backend), chosen.order, function)
 
     def _entry_point(self, function: Any, target: Backend) -> object:
         label = self._signature.short_name

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import os
 import re
@@ -27,6 +26,7 @@ class IreeFunction:
         self._entry = Entry(content, function)
         self._share = _may_share(content) if share is None else share
         self._namespace = f"iree_{hashlib.sha256(content).hexdigest()[:8]}"
+        self._kernel: Kernel | None = None
 
     def specialize(
         self, signature: Signature, types: Mapping[str, DType], device: Device
@@ -37,10 +37,12 @@ class IreeFunction:
         return IreeCall(self._entry, signature, types, share=self._share)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Not a cached_property, whose lock a forked child could inherit held.
+        if self._kernel is None:
+            self._kernel = self._declare_kernel()
         return self._kernel(*args, **kwargs)
 
-    @functools.cached_property
-    def _kernel(self) -> Kernel:
+    def _declare_kernel(self) -> Kernel:
         entry = self._entry
         if any(slot.shape is None or None in slot.shape for slot in entry.results):
             raise SignatureError(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -14,8 +13,9 @@ from ferrule.core.adapters import adapter_named, adapter_of_class
 from ferrule.core.devices import Backend
 from ferrule.core.dtypes import DType
 from ferrule.core.errors import SignatureError
+from ferrule.core.forking import fork_safe_lock
 from ferrule.core.operation import Operation, Vjp
-from ferrule.core.plan import make_plan
+from ferrule.core.plan import Resolved, make_plan
 from ferrule.core.signature import Signature
 from ferrule.core.tracing import never_rewritten
 from ferrule.frameworks import numpy as numpy_adapter
@@ -25,7 +25,7 @@ from ferrule.kernels.implementations import Implementations
 
 _F = TypeVar("_F")
 _V = TypeVar("_V", bound=Vjp)
-_LOCK = threading.RLock()
+_LOCK = fork_safe_lock()
 
 
 class Kernel:
@@ -45,6 +45,7 @@ class Kernel:
         name = f"{signature.name}__{_forced.name}" if _forced else signature.name
         explain = functools.partial(native_error, signature.name)
         self._plan = make_plan(name, signature, self._resolve, explain)
+        self._plan.publish()
         choose = functools.partial(self._implementations.choose, forced=_forced)
         self._operation = Operation(name, signature, self._plan, choose, self._resolve_on)
         self._operation.vjp = _base._operation.vjp if _base else None
@@ -151,12 +152,10 @@ class Kernel:
                 return adapter
         return numpy_adapter
 
-    def _resolve(
-        self, device_type: int, index: int, types: tuple[DType | None, ...]
-    ) -> tuple[object, list[int]]:
+    def _resolve(self, device_type: int, index: int, types: tuple[DType | None, ...]) -> Resolved:
         pairs = zip(self._signature.type_variables, types, strict=True)
         fixed = {name: element for (name, _), element in pairs if element is not None}
         return self._resolve_on(devices.from_dlpack(device_type, index), fixed)
 
-    def _resolve_on(self, device: devices.Device, types: Any) -> tuple[object, list[int]]:
+    def _resolve_on(self, device: devices.Device, types: Any) -> Resolved:
         return self._implementations.resolve(device, types, self._forced)

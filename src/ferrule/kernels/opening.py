@@ -5,15 +5,15 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
-import threading
 from pathlib import Path
 from typing import Final
 
 from ferrule.core import native
 from ferrule.core.errors import Code, Error
+from ferrule.core.forking import fork_safe_lock
 from ferrule.kernels.elf import check_library
 
-_LOCK: Final = threading.Lock()
+_LOCK: Final = fork_safe_lock()
 #: For each path, the files that were loaded from it: by device and inode, their size and time.
 _LOADED: Final[dict[Path, dict[tuple[int, int], tuple[int, int]]]] = {}
 

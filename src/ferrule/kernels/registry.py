@@ -6,17 +6,17 @@ import functools
 import os
 import re
 import sys
-import threading
 from collections.abc import Iterable, Mapping
 from typing import Any, Final
 
 from ferrule.core.errors import Code, Error, SignatureError
 from ferrule.core.extras import require
+from ferrule.core.forking import fork_safe_lock
 from ferrule.core.signature import parse
 from ferrule.core.tracing import traceable_namespace, traced_as_constant
 from ferrule.kernels.kernel import Kernel
 
-_LOCK: Final = threading.RLock()
+_LOCK: Final = fork_safe_lock()
 _KERNELS: Final[dict[str, Kernel]] = {}
 _TRACEABLE: Final = traceable_namespace()
 _ALIASES: Final[dict[str, str]] = {}

@@ -46,6 +46,12 @@ def check_contiguous(adapter: Adapter, array: Any, what: str) -> None:
         raise ShapeError(f"{what} is written, so it is expected to be contiguous")
 
 
+def check_storage(adapter: Adapter, array: Any, what: str) -> None:
+    """For an array that the framework copies before a kernel has checked it."""
+    if adapter.name == "torch":
+        adapter.check_storage(array, what)  # type: ignore[attr-defined]
+
+
 def on_host(array: Any) -> np.ndarray[Any, Any]:
     """Float32 as it is, and anything else as bytes."""
     adapter = adapter_for(array)
@@ -80,6 +86,7 @@ def snapshot(array: Any) -> Any:
 def as_float32(array: Any, what: str) -> Any:
     """Widens bfloat16 and float16, which is exact."""
     adapter = adapter_for(array, what)
+    check_storage(adapter, array, what)
     found = adapter.describe(array).dtype.name
     if found == "float32":
         return array

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import importlib
-import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from ferrule.core.forking import fork_safe_lock
 from ferrule.kernels.registry import kernel
 from ferrule.quant.variants import Measure, Variant
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ferrule.kernels.kernel import Kernel
 
 _kernels: dict[Variant, Kernel] = {}
-_lock = threading.Lock()
+_lock = fork_safe_lock()
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from typing import Any, Final
 from ferrule.core.adapters import adapter_for
 from ferrule.core.errors import Code, DeviceError, Error, ShapeError
 from ferrule.core.extras import require
+from ferrule.quant.arrays import check_storage
 from ferrule.quant.form import form_of
 from ferrule.quant.quantized import Quantized
 from ferrule.quant.recipes import MX, NVFP4, Recipe
@@ -28,6 +29,11 @@ def _modules() -> tuple[Any, Any, Any]:
     return require("torch", extra="torch"), mx, nvfp4
 
 
+def _check_parts(caller: str, data: Any, scale: Any) -> None:
+    check_storage(adapter_for(data), data, f"{caller}: data")
+    check_storage(adapter_for(scale), scale, f"{caller}: scale")
+
+
 def to_torchao(q: Quantized) -> Any:
     form, shape = form_of(q._key), q.shape
     if not form.scheme.has_byte_scales:
@@ -37,6 +43,7 @@ def to_torchao(q: Quantized) -> Any:
     if len(shape) < 2 or (form.side.colwise and len(shape) > 2):
         raise ShapeError(f"to_torchao: a {q.layout} tensor of shape {shape} must be a matrix")
     torch, mx, nvfp4 = _modules()
+    _check_parts("to_torchao", q.data, q.scale)
     lines = shape[::-1] if form.side.colwise else shape
     # torchao swizzles a stack of matrices only where each fills its tiles.
     whole_tiles = len(shape) == 2 or (lines[-2] % SWIZZLE_TILE[0] == 0 and form.axis == -1)
@@ -87,6 +94,7 @@ def from_torchao(tensor: Any) -> Quantized:
     if tensor.block_size != width:
         raise Error(f"from_torchao: block_size is expected to be {width}, not {tensor.block_size}")
     data, scale, swizzled = tensor.qdata, tensor.scale, tensor.is_swizzled_scales
+    _check_parts("from_torchao", data, scale)
     colwise = data.ndim > 1 and data.stride(-2) < data.stride(-1)
     if colwise and data.ndim > 2:
         raise Error(

@@ -15,7 +15,7 @@ from ferrule.core.binding import bind
 from ferrule.core.dtypes import UINT8, DType, dtype, lanes
 from ferrule.core.errors import ShapeError, SignatureError
 from ferrule.core.plan import dim_names
-from ferrule.core.signature import Array, Dim, Expression, Scalar, Signature
+from ferrule.core.signature import MAX_RANK, Array, Dim, Expression, Scalar, Signature
 from ferrule.testing.arrays import STRIDED_LAYOUTS, Values, random_values, repeat_first
 
 _ANY_TYPE: Final = ("float32", "float64", "int32")
@@ -209,7 +209,7 @@ class Generator:
         fixed = {name: c[turn % len(c)] for name, c in self._choices.items()}
         fixed |= types
         if empty is not None:
-            fixed[empty] = (0, 2) if empty in self._groups else 0
+            fixed[empty] = (0, 2)[: self._room(empty)] if empty in self._groups else 0
         solved = self._solve(fixed, aim)
         if solved is None:
             return None
@@ -243,7 +243,10 @@ class Generator:
         aims = zip(self._dims, itertools.cycle(aim.dims))
         wanted = {name: size for name, size in aims if name not in fixed}
         # A group that ends a packed array holds its last axis.
-        groups = {name: _with_last_axis(aim.group, units[name]) for name in self._groups}
+        groups = {
+            name: _with_last_axis(aim.group[: self._room(name)], units[name])
+            for name in self._groups
+        }
         fitting = None
         for attempt in range(_ATTEMPTS):
             named: dict[str, Any] = dict(groups)
@@ -263,6 +266,10 @@ class Generator:
                 break
             wanted = {name: -(-size // 2) for name, size in wanted.items()}
         return fitting
+
+    def _room(self, group: str) -> int:
+        """How many axes a group can have."""
+        return MAX_RANK - max(len(array.dims) for array in self._arrays if array.group == group)
 
     def _units(self, fixed: Mapping[str, Any]) -> dict[str, int]:
         """What each dim is likely to need as a factor."""

@@ -80,6 +80,8 @@ def check(
     # Guarded calls come first: a kernel that strays would corrupt a framework's heap.
     groups = [checker.guarded(types) for types in checker.type_combinations()]
     drivers = [DRIVERS[name]() for name in names]
+    checker.report.skipped += [f"{d.name} has no CPU backend" for d in drivers if not d.has_cpu()]
+    drivers = [driver for driver in drivers if driver.has_cpu()]
     for driver in drivers:
         for group in groups:
             checker.in_framework(driver, group)

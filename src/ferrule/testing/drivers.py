@@ -57,6 +57,9 @@ class Driver:
     def holds(self, element: DType) -> bool:
         return byte_carried(element) or element.to(self.name, default=None) is not None
 
+    def has_cpu(self) -> bool:
+        return True
+
     def scope(self, case: Case) -> contextlib.AbstractContextManager[Any]:
         """The settings under which the case can run."""
         return contextlib.nullcontext()
@@ -101,6 +104,12 @@ class _Torch(Driver):
 
 class _Jax(Driver):
     name, compiler, maps = "jax", "jax.jit", True
+
+    def has_cpu(self) -> bool:
+        try:
+            return bool(self.module.devices("cpu"))
+        except RuntimeError:  # JAX_PLATFORMS leaves it out.
+            return False
 
     def scope(self, case: Case) -> contextlib.AbstractContextManager[Any]:
         wide = {"float64", "int64", "uint64", "complex128"}

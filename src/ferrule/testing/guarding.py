@@ -113,9 +113,11 @@ class Guards:
         stored = self._call(case, _FILLS[0])
         whole = [decode(a, specs[name].dtype) for name, a in zip(names, stored, strict=True)]
         items = list(np.ndindex(*batch))
+        # The whole repeats one item. An item alone has no axis that repeats.
+        layout = "contiguous" if case.layout == "broadcast" else case.layout
         for at in items[:: -max(1, len(items) // _MAX_SLICES)]:
             arrays = {i: a[(*at, ...)] for i, p, a in case.arrays() if p.name in batched}
-            alone = dataclasses.replace(case.with_arrays(arrays), specs=specs)
+            alone = dataclasses.replace(case.with_arrays(arrays), specs=specs, layout=layout)
             parts = [
                 a[(*at, ...)] if n in batched else a for n, a in zip(names, whole, strict=True)
             ]

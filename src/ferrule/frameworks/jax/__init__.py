@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from ferrule.core.errors import Code, DeviceError, Error
-from ferrule.core.operation import Operation, Vjp, bare
+from ferrule.core.operation import Operation
 from ferrule.frameworks.jax.arrays import (
     ADAPTER,
     bitcast,
@@ -21,8 +20,8 @@ from ferrule.frameworks.jax.arrays import (
 )
 from ferrule.frameworks.jax.custom_call import Call
 from ferrule.frameworks.jax.manual import vary_alike
+from ferrule.frameworks.jax.programs import run
 from ferrule.frameworks.jax.sharding import is_sharded, run_split, sharded_like
-from ferrule.frameworks.jax.transforms import trace
 
 __all__ = [
     "bitcast",
@@ -38,17 +37,6 @@ __all__ = [
 name = "jax"
 
 
-@functools.lru_cache(maxsize=1024)
-def _compiled(static: Call, vjp: Vjp | None) -> Any:
-    """`vjp` is in the key because JAX keeps the gradients that it has traced."""
-
-    def kernel(*operands: Any) -> Any:
-        return bare(trace(static, operands))
-
-    kernel.__name__ = kernel.__qualname__ = static.operation.label
-    return jax.jit(kernel, inline=True)
-
-
 def call(operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     values, out = operation.arrange(ADAPTER, args, kwargs)
     if out is not None:
@@ -58,7 +46,7 @@ def call(operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         )
     operands = [values[i] for i in operation.array_positions if values[i] is not None]
     try:
-        return _compiled(Call.of(operation, values), operation.vjp)(*operands)
+        return run(Call.of(operation, values), operands)
     except ValueError as error:
         if "incompatible devices" not in str(error):
             raise

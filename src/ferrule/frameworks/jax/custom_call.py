@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import struct
 from collections.abc import Mapping, Sequence
 from typing import Any, Final, NamedTuple
 
 import jax
 import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 from ferrule.core import devices
 from ferrule.core.binding import Binding
 from ferrule.core.dtypes import DType
-from ferrule.core.errors import DTypeError, Error
+from ferrule.core.errors import DeviceError, DTypeError, Error
 from ferrule.core.native import extension
 from ferrule.core.operation import Operation
 from ferrule.core.signature import Array
@@ -72,24 +75,63 @@ class Call(NamedTuple):
         return self.operation.bind(ADAPTER, self.values(operands))
 
 
-def _prepare(operation: Operation, types: Mapping[str, DType]) -> None:
-    """Compiles the implementation while tracing, so that its errors keep their classes.
+def _local_devices() -> list[devices.Device]:
+    """The first device of each platform that a call may run on, the default one first."""
+    placed = [jax.local_devices()[0]]
+    with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may leave it out.
+        placed.append(jax.local_devices(backend="cpu")[0])
+    found = []
+    for device in placed:
+        with contextlib.suppress(DeviceError):
+            found.append(devices.device(device))
+    return list(dict.fromkeys(found))
 
-    A trace does not know where it will run: any platform that has an implementation will do.
+
+def _prepare(operation: Operation, types: Mapping[str, DType], platform: str | None) -> None:
+    """Compiles the implementation before XLA needs it, so that its errors keep their classes.
+
+    A trace does not know its platform. If there are two, either may have the implementation, and
+    compiling waits for the lowering.
     """
+    candidates = [device for device in _local_devices() if platform in (None, device.type)]
+    step = operation.resolve if len(candidates) == 1 else operation.choose
     errors = []
-    for placed in (jax.local_devices()[0], jax.local_devices(backend="cpu")[0]):
+    for device in candidates:
         try:
-            operation.resolve(devices.device(placed), types)
+            step(device, types)
         except Error as error:
             errors.append(error)
         else:
             return
-    raise errors[0]
+    if errors:
+        raise errors[0]
 
 
-def emit(call: Call, *operands: Any) -> tuple[Any, ...]:
-    """The `mut` arrays and the outputs, from operands that lie whole on one device."""
+def _lower_prepared(
+    context: mlir.LoweringRuleContext,
+    *values: Any,
+    operation: Operation,
+    types: tuple[tuple[str, DType], ...],
+) -> Sequence[Any]:
+    platforms = context.platforms or context.module_context.platforms
+    if len(platforms) == 1:
+        _prepare(operation, dict(types), platforms[0])
+    return values
+
+
+#: The identity, which adds nothing to the program. Only a lowering rule learns the platform.
+_PREPARED: Final = Primitive("ferrule_prepared")
+_PREPARED.multiple_results = True
+_PREPARED.def_impl(lambda *arrays, **_: arrays)
+_PREPARED.def_abstract_eval(lambda *arrays, **_: arrays)
+mlir.register_lowering(_PREPARED, _lower_prepared)
+
+
+def emit(call: Call, *operands: Any, numbers: Any = None) -> tuple[Any, ...]:
+    """The `mut` arrays and the outputs, from operands that lie whole on one device.
+
+    On the CPU, `numbers` may replace the call's own when it runs: an array with their bytes.
+    """
     operation = call.operation
     binding = call.bind(operands)
     written = [call.positions.index(position) for position in operation.mut_positions]
@@ -99,13 +141,19 @@ def emit(call: Call, *operands: Any) -> tuple[Any, ...]:
             results.append(struct_of(spec))
         except DTypeError as error:
             raise DTypeError(f"{operation.label}: cannot return {output.name}: {error}") from None
-    _prepare(operation, binding.types)
+    _prepare(operation, binding.types, None)
+    if numbers is None:
+        inputs, values = operands, np.array(call.numbers, np.int64)
+    else:
+        inputs, values = (*operands, numbers), np.zeros(0, np.int64)
     arrays = jax.ffi.ffi_call(
         TARGET,
         results,
         input_output_aliases={operand: result for result, operand in enumerate(written)},
         has_side_effect=not written and not operation.output_count,
-    )(*operands, kernel=operation.name, text=call.text, values=np.array(call.numbers, np.int64))
+    )(*inputs, kernel=operation.name, text=call.text, values=values)
+    if arrays:
+        arrays = _PREPARED.bind(*arrays, operation=operation, types=tuple(binding.types.items()))
     kept = [True] * len(written) + [not output.scratch for output in operation.signature.outputs]
     axes = varying_axes(operands)
     return tuple(vary(array, axes) for array, keep in zip(arrays, kept, strict=True) if keep)

@@ -20,12 +20,14 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
 from ferrule.core.operation import Operation
-from ferrule.frameworks.torch.operators import dispatch, operator_for
+from ferrule.frameworks.torch.operators import dispatch, has_added_kernel, operator_for
 from ferrule.frameworks.torch.straight_through import pass_gradient
 from ferrule.frameworks.torch.tensors import (
+    ADAPTER,
     ELEMENTS,
     HOST,
     bitcast,
+    check_storage,
     describe,
     from_numpy,
     is_sharded,
@@ -34,7 +36,16 @@ from ferrule.frameworks.torch.tensors import (
     transpose,
 )
 
-__all__ = ["bitcast", "describe", "from_numpy", "is_sharded", "reshape", "to_numpy", "transpose"]
+__all__ = [
+    "bitcast",
+    "check_storage",
+    "describe",
+    "from_numpy",
+    "is_sharded",
+    "reshape",
+    "to_numpy",
+    "transpose",
+]
 
 name = "torch"
 _REAL = frozenset(held for held in ELEMENTS if not held.is_complex)
@@ -70,9 +81,16 @@ def call(operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         or _is_tracing()
         or forward_ad._current_level >= 0
         or profiler._is_profiler_enabled
+        or has_added_kernel(operation)
     )
     if not observed and _are_plain(args) and (not kwargs or _are_plain(kwargs.values())):
-        result = operation.plan.call(HOST, args, kwargs)
+        try:
+            result = operation.plan.call(HOST, args, kwargs)
+        except BaseException:
+            # A kernel that fails may have written already.
+            values, out = operation.arrange(ADAPTER, args, kwargs)
+            _increment_version([*(values[i] for i in operation.mut_positions), *(out or ())])
+            raise
         if result is not NotImplemented:
             if kwargs and kwargs.get("out") is not None:
                 _increment_version(operation.results(result))

@@ -16,7 +16,7 @@ from torch.autograd.function import _SingleLevelFunction
 
 from ferrule.core.errors import Code, Error
 from ferrule.core.operation import OPERATIONS, Operation
-from ferrule.frameworks.torch.tensors import ADAPTER, zeros_like
+from ferrule.frameworks.torch.tensors import ADAPTER, arranged, check_arguments, zeros_like
 
 
 def _raise_no_gradient(name: str, cotangent: torch.Tensor, primal: Any, dtype: Any) -> Any:
@@ -84,8 +84,8 @@ def _gradients(context: Any, operation: Operation, cotangents: Sequence[Any]) ->
         zeros_like(output) if cotangent is None and _is_inexact(output) else cotangent
         for output, cotangent in zip(outputs, cotangents, strict=True)
     ]
-    values, _ = operation.arrange(ADAPTER, args, {})
-    return operation.gradients(ADAPTER, values, outputs, filled)[: len(args)]
+    check_arguments(operation, args)
+    return operation.gradients(ADAPTER, arranged(operation, args), outputs, filled)[: len(args)]
 
 
 def _is_inexact(tensor: torch.Tensor) -> bool:

@@ -10,17 +10,26 @@ import torch
 from ferrule.core.batching import batch_positions, folds_into_batch
 from ferrule.core.errors import ShapeError
 from ferrule.core.operation import Operation, bare
-from ferrule.frameworks.torch.tensors import ADAPTER, as_integers, contiguous_copy, describe, empty
+from ferrule.frameworks.torch.tensors import (
+    ADAPTER,
+    arranged,
+    as_integers,
+    check_arguments,
+    contiguous_copy,
+    describe,
+    empty,
+)
 
 
 def map_over(
     operation: Operation, operator: Any, info: Any, axes: Sequence[int | None], *args: Any
 ) -> tuple[Any, Any]:
     """Returns the outputs, and where their mapped axes are."""
+    check_arguments(operation, args)
     mapped = {i: args[i].movedim(axis, 0) for i, axis in enumerate(axes) if axis is not None}
     # Checked on one example, so that an error shows the shapes that the caller sees.
     example = [_example(mapped[i]) if i in mapped else value for i, value in enumerate(args)]
-    binding = operation.bind(ADAPTER, operation.arrange(ADAPTER, example, {})[0])
+    binding = operation.bind(ADAPTER, arranged(operation, example))
     for position in operation.mut_positions:
         if position not in mapped:
             raise ShapeError(

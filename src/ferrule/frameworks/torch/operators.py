@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import keyword
 import math
 import re
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Final
 
@@ -14,6 +14,7 @@ import torch
 
 from ferrule.core.dtypes import DType
 from ferrule.core.errors import Code, DeviceError, ShapeError, SignatureError
+from ferrule.core.forking import fork_safe_lock
 from ferrule.core.operation import Operation, bare
 from ferrule.core.signature import Array, Scalar, Signature
 from ferrule.frameworks.torch import autograd, batching
@@ -22,18 +23,31 @@ from ferrule.frameworks.torch.tensors import (
     ELEMENTS,
     FP4,
     HOST,
+    arranged,
     as_integers,
+    check_arguments,
+    check_storage,
     describe,
     empty,
     is_sharded,
     stored_type,
 )
 
-_LOCK: Final = threading.RLock()
+_LOCK: Final = fork_safe_lock()
 #: With the library that keeps it registered.
 _OPERATORS: Final[dict[str, tuple[Any, Any]]] = {}
 # torch's own dtype type cannot name all of ours.
 _SCALAR_TYPES: Final = {"int": "SymInt", "dtype": "str"}
+#: Where a program may add a kernel of its own, as `register_kernel` and `register_autocast` do.
+_OPEN_KEYS: Final = functools.reduce(
+    lambda keys, key: keys.add(key),
+    (
+        key
+        for name, key in torch.DispatchKey.__members__.items()
+        if re.fullmatch(r"(Autocast|Autograd)?(CPU|CUDA|HIP|XPU|MPS|PrivateUse1)", name)
+    ),
+    torch.DispatchKeySet(torch.DispatchKey.BackendSelect),
+)
 
 
 def _default(parameter: Array | Scalar) -> str | None:
@@ -59,6 +73,13 @@ def schema(signature: Signature) -> str:
         else:
             kind = _SCALAR_TYPES.get(parameter.kind, parameter.kind)
         default = _default(parameter)
+        if (
+            trailing
+            and default is None
+            and isinstance(parameter, Scalar)
+            and parameter.default is not None
+        ):
+            kind, default = f"{kind}?", "None"
         trailing = trailing and default is not None
         name = parameter.name + "_" * (
             keyword.iskeyword(parameter.name) or parameter.name == "self"
@@ -73,14 +94,19 @@ def _outputs(operation: Operation, returned: Any) -> Any:
 
 
 def _run(operation: Operation, *args: Any) -> Any:
+    # DLPack would pass off int4 and its kin as bytes.
+    for value in args:
+        if isinstance(value, torch.Tensor) and value.dtype not in ELEMENTS:
+            operation.bind(ADAPTER, arranged(operation, args))
     returned = operation.plan.call(HOST, args, None)
     if returned is NotImplemented:
-        returned = operation.run(ADAPTER, HOST, operation.arrange(ADAPTER, args, {})[0])
+        check_arguments(operation, args)
+        returned = operation.run(ADAPTER, HOST, arranged(operation, args))
     return _outputs(operation, returned)
 
 
 def _fake(operation: Operation, *args: Any) -> Any:
-    values, _ = operation.arrange(ADAPTER, args, {})
+    values = arranged(operation, args)
     binding = operation.bind(ADAPTER, values)
     for parameter, position in zip(
         operation.signature.mutated, operation.mut_positions, strict=True
@@ -99,7 +125,24 @@ def _refuse_written(operation: Operation, name: str, problem: str) -> None:
     raise ShapeError(f"{operation.label}: {name} is written, so it is expected to be {problem}")
 
 
+def _check_resolved(operation: Operation, values: Sequence[Any]) -> None:
+    for position in operation.mut_positions:
+        if values[position].is_conj() or values[position].is_neg():
+            name = operation.signature.inputs[position].name
+            _refuse_written(operation, name, "resolved, but it is a lazy negation")
+
+
+def _shard_or(operation: Operation, kernel: Callable[..., Any], keys: Any, *args: Any) -> Any:
+    """Takes DTensors before their own dispatch does, which knows no rule for the operator."""
+    if not any(map(is_sharded, args)):
+        return kernel(keys, *args)
+    from ferrule.frameworks.torch import sharding
+
+    return _outputs(operation, sharding.call(operation, arranged(operation, args), None))
+
+
 def _note_writes(operation: Operation, operator: Any, keys: Any, *args: Any) -> Any:
+    _check_resolved(operation, args)
     torch._C._increment_version([args[position] for position in operation.mut_positions])
     return operator.redispatch(keys & torch._C._after_ADInplaceOrView_keyset, *args)
 
@@ -116,11 +159,13 @@ def _define(operation: Operation) -> tuple[Any, Any]:
         )
     library = torch.library.Library(namespace, "FRAGMENT")
     run, fake = functools.partial(_run, operation), functools.partial(_fake, operation)
+    # First, because torch.ops.NS.NAME takes the first overload whose schema fits.
+    operator = _overload(operation, library, "", run, fake)
     if _may_return_fp4(operation.signature):
         _overload(
             operation, library, "bytes", _in_bytes(operation, run), _in_bytes(operation, fake)
         )
-    return _overload(operation, library, "", run, fake), library
+    return operator, library
 
 
 def _overload(operation: Operation, library: Any, overload: str, run: Any, fake: Any) -> Any:
@@ -133,7 +178,8 @@ def _overload(operation: Operation, library: Any, overload: str, run: Any, fake:
     torch.library.register_vmap(
         operator, functools.partial(batching.map_over, operation, operator), lib=library
     )
-    library.impl(name, autograd.kernel_for(operation, operator), "Autograd", with_keyset=True)
+    outermost = functools.partial(_shard_or, operation, autograd.kernel_for(operation, operator))
+    library.impl(name, outermost, "Autograd", with_keyset=True)
     if operation.mut_positions:
         note_writes = functools.partial(_note_writes, operation, operator)
         library.impl(name, note_writes, "ADInplaceOrView", with_keyset=True)
@@ -161,6 +207,18 @@ def operator_for(operation: Operation) -> Any:
             if operation.name not in _OPERATORS:
                 _OPERATORS[operation.name] = _define(operation)
     return _OPERATORS[operation.name][0]
+
+
+def has_added_kernel(operation: Operation) -> bool:
+    """Whether the program gave the operator a kernel or a rule, which only the dispatcher runs."""
+    defined = _OPERATORS.get(operation.name)
+    return defined is not None and defined[0].has_kernel_for_any_dispatch_key(_OPEN_KEYS)
+
+
+def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)  # type: ignore[no-any-return]
+    return contextlib.nullcontext()
 
 
 def _operator_to_call(operation: Operation, values: Sequence[Any]) -> Any:
@@ -192,14 +250,20 @@ def dispatch(operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) 
     for array in arrays:
         if array.layout != torch.strided or array.dtype not in ELEMENTS:
             operation.bind(ADAPTER, values)
+        if array.is_conj() or array.is_neg():  # The dispatcher will copy it.
+            check_arguments(operation, values)
     written = [values[position] for position in operation.mut_positions]
-    for parameter, array in zip(operation.signature.mutated, written, strict=True):
-        if array.is_conj() or array.is_neg():
-            _refuse_written(operation, parameter.name, "resolved, but it is a lazy negation")
+    _check_resolved(operation, values)
+    for target in out or ():
+        check_storage(target, f"{operation.label}: out")
     if out is not None:
         autograd.refuse_gradient(operation, [*arrays, *out], "out=")
     plain = [value.name if isinstance(value, DType) else value for value in values]
-    if arrays:
+    if arrays and out:
+        # As for torch's own operators, `out` fixes the types.
+        with _without_autocast(out[0].device):
+            returned = _operator_to_call(operation, values)(*plain)
+    elif arrays:
         returned = _operator_to_call(operation, values)(*plain)
     elif torch.compiler.is_compiling():
         raise DeviceError(f"{operation.label}: a compiled call needs an array argument")

@@ -12,8 +12,9 @@ import torch
 from ferrule.core import devices
 from ferrule.core.adapters import Adapter, ArraySpec
 from ferrule.core.dtypes import DTYPES, UINT8, DType, byte_carried, column, lanes
-from ferrule.core.errors import DTypeError, ShapeError
+from ferrule.core.errors import Code, DTypeError, Error, ShapeError
 from ferrule.core.native import make_host
+from ferrule.core.operation import Operation
 from ferrule.core.packing import stored_shape
 from ferrule.core.tracing import traced_as_constant
 from ferrule.frameworks import numpy as numpy_adapter
@@ -42,9 +43,50 @@ def _stored_type(name: str) -> torch.dtype:
     return _HELD.get(element, torch.uint8)
 
 
+@traced_as_constant
+def is_exporting() -> bool:
+    """Asked outside the trace, because Dynamo in torch 2.11 answers True under compile too."""
+    return bool(torch.compiler.is_exporting())
+
+
 def is_sharded(tensor: torch.Tensor) -> bool:
     """By name, because importing DTensor takes most of a second."""
     return type(tensor).__name__ == "DTensor"
+
+
+def check_storage(tensor: torch.Tensor, what: str) -> None:
+    """Refuses a tensor that outlived its memory, as FSDP's do. torch would crash copying it."""
+    if torch.compiler.is_dynamo_compiling() or tensor.is_meta or torch.jit.is_tracing():
+        return
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return
+    try:
+        held = tensor.untyped_storage().nbytes()
+        axes = zip(tensor.shape, tensor.stride(), strict=True)
+    except RuntimeError:  # It is sparse, or a transform's wrapper, and has no storage of its own.
+        return
+    last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in axes)
+    needed = (last + 1) * tensor.element_size()
+    if tensor.numel() and held < needed:
+        raise Error(
+            f"{what} needs {needed} bytes of storage but has {held}: "
+            "its storage was freed or shrunk",
+            code=Code.FAILED_PRECONDITION,
+        )
+
+
+def check_arguments(operation: Operation, values: Sequence[Any]) -> None:
+    """`check_storage` for each tensor of a call."""
+    for parameter, value in zip(operation.signature.inputs, values, strict=False):
+        if isinstance(value, torch.Tensor):
+            check_storage(value, f"{operation.label}: {parameter.name}")
+
+
+def arranged(operation: Operation, args: Sequence[Any]) -> list[Any]:
+    """One value per argument from an operator's arguments, where None stands for the default."""
+    pairs = zip(operation.signature.inputs, args, strict=False)
+    given = {parameter.name: value for parameter, value in pairs if value is not None}
+    return operation.arrange(ADAPTER, (), given)[0]
 
 
 def as_integers(tensor: torch.Tensor) -> torch.Tensor:
@@ -100,6 +142,8 @@ def describe(array: torch.Tensor) -> ArraySpec:
 
 
 def reshape(array: torch.Tensor, shape: Sequence[Any]) -> torch.Tensor:
+    if not torch.compiler.is_compiling() and not array.is_contiguous():
+        check_storage(array, "a tensor")
     if array.dtype != torch.float4_e2m1fn_x2:
         return array.reshape(shape)
     stored = stored_shape(tuple(shape), ELEMENTS[array.dtype])
@@ -112,7 +156,7 @@ def transpose(array: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
 
 def bitcast(array: torch.Tensor, dtype: DType) -> torch.Tensor:
     target = stored_type(dtype)
-    if target == torch.float4_e2m1fn_x2 and torch.compiler.is_exporting():
+    if target == torch.float4_e2m1fn_x2 and is_exporting():
         target = torch.uint8  # torch.export cannot save FP4.
     return array if array.dtype == target else array.view(target)
 
@@ -123,6 +167,7 @@ def to_numpy(array: torch.Tensor) -> np.ndarray[Any, Any]:
         from ferrule.frameworks.torch.sharding import gathered
 
         array = gathered(array.detach())
+    check_storage(array, "a tensor")
     array = array.detach().resolve_conj().resolve_neg()
     bits: np.ndarray[Any, Any] = (
         array.view(_INTEGERS.get(element.itemsize, array.dtype)).cpu().numpy()

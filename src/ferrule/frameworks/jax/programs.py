@@ -1,0 +1,90 @@
+"""The jitted functions behind a kernel's calls.
+
+Scalars are compiled into a program, and a program for the CPU takes over a megabyte. So a kernel
+keeps few, and where XLA allows it, scalars that keep changing go to one program as an operand.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Final
+
+import jax
+import numpy as np
+from jax.sharding import SingleDeviceSharding
+
+from ferrule.core.operation import Operation, Vjp, bare
+from ferrule.core.plan import dim_names
+from ferrule.core.signature import Scalar
+from ferrule.frameworks.jax.custom_call import Call, emit
+from ferrule.frameworks.jax.transforms import trace
+
+#: The most functions that a kernel keeps.
+_KEPT: Final = 32
+#: Passing the scalars costs a transfer in each call, so the first values do get their own programs.
+_BEFORE_SHARING: Final = 8
+
+
+def _jit(call: Call, function: Callable[..., Any]) -> Any:
+    function.__name__ = function.__qualname__ = call.operation.label
+    return jax.jit(function, inline=True)
+
+
+def _with_fixed_scalars(call: Call, vjp: Vjp | None) -> Any:
+    """`vjp` is in the key because JAX keeps the gradients that it has traced."""
+    return _jit(call, lambda *operands: bare(trace(call, operands)))
+
+
+def _with_scalar_operand(call: Call) -> Any:
+    return _jit(call, lambda numbers, *operands: bare(emit(call, *operands, numbers=numbers)))
+
+
+def _is_on_one_cpu(array: Any) -> bool:
+    return (
+        not isinstance(array, jax.core.Tracer)
+        and isinstance(array.sharding, SingleDeviceSharding)
+        and array.device.platform == "cpu"
+    )
+
+
+class _Programs:
+    """Those of one kernel."""
+
+    def __init__(self, operation: Operation) -> None:
+        dims = dim_names(operation.signature)
+        #: For each argument, whether it is a number on which no shape depends.
+        self._free = [
+            isinstance(p, Scalar) and p.kind in ("int", "float") and p.name not in dims
+            for p in operation.signature.inputs
+        ]
+        self._first: set[Call] = set()
+        self._fixed = functools.lru_cache(_KEPT)(_with_fixed_scalars)
+        self._shared = functools.lru_cache(_KEPT)(_with_scalar_operand)
+
+    def run(self, call: Call, operands: Sequence[Any]) -> Any:
+        if len(self._first) < _BEFORE_SHARING:
+            self._first.add(call)
+        elif call not in self._first and (numbers := self._numbers(call, operands)) is not None:
+            pairs = zip(call.numbers, self._free, strict=True)
+            blank = call._replace(numbers=tuple(0 if free else number for number, free in pairs))
+            return self._shared(blank)(numbers, *operands)
+        return self._fixed(call, call.operation.vjp)(*operands)
+
+    def _numbers(self, call: Call, operands: Sequence[Any]) -> Any:
+        """The scalars as an operand; None unless this is a plain eager call on the CPU."""
+        if not any(self._free) or not jax.sharding.get_abstract_mesh().empty:
+            return None
+        if not all(map(_is_on_one_cpu, operands)):
+            return None
+        # Under `jit` this is a tracer, even if the operands are constants.
+        numbers = jax.device_put(np.array(call.numbers, np.int64).view(np.uint32))
+        return numbers if _is_on_one_cpu(numbers) else None
+
+
+_programs_of = functools.cache(_Programs)
+
+
+def run(call: Call, operands: Sequence[Any]) -> Any:
+    """Runs or traces the call."""
+    return _programs_of(call.operation).run(call, operands)
