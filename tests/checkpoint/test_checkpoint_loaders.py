@@ -253,7 +253,7 @@ def test_compressed_tensors_own_checkpoints_dequantize_to_its_own_values(tmp_pat
 @torch.no_grad()
 def test_smollm2_in_mxfp8_predicts_and_chats_like_the_original(tmp_path):
     try:
-        folder = hub.fetch(SMOLLM)
+        folder = hub.fetch(SMOLLM).folder
     except CheckpointError:
         missing(f"the model {SMOLLM}")
     checkpoint.quantize(SMOLLM, tmp_path / "out", "mxfp8")
