@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
-from support import SHARED
+from support import ROOT, SHARED
 
 import ferrule
 from ferrule import recipes
 from ferrule.quant.arrays import on_host
 
+DATA = ROOT / "tests" / "data"
 SIDES = ("rowwise", "colwise")
 _STORED = {"F32": "f4", "F16": "f2", "U16": "u2", "U8": "u1", "I64": "i8"}
 _CLASSES = {
@@ -58,13 +59,20 @@ def _read(path):
     return Vector(path.stem, metadata["recipe"], json.loads(metadata["options"]), x, arrays)
 
 
+def files():
+    """The committed vectors, and those of the outside folder that are not among them."""
+    folders = [SHARED, DATA] if SHARED else [DATA]
+    found = {path.name: path for folder in folders for path in folder.glob("vectors/*.safetensors")}
+    return [found[name] for name in sorted(found)]
+
+
 @functools.cache
 def _all():
-    return [_read(path) for path in sorted(SHARED.glob("vectors/*.safetensors"))] if SHARED else []
+    return [_read(path) for path in files()]
 
 
 def load(*kinds):
-    """The vectors of these kinds, or of all that quantize. Empty without the outside folder."""
+    """The vectors of these kinds, or of all that quantize."""
     return [vector for vector in _all() if vector.kind in (kinds or _CLASSES)]
 
 

@@ -47,14 +47,14 @@ def one_step(vector, x, **extra):
 
 
 @pytest.mark.parametrize("kind", ["cast", "current", "mx", "fp8_block", "nvfp4"])
-def test_matches_the_vectors(shared_dir, kind):
+def test_matches_the_vectors(kind):
     matrices = [vector for vector in vectors.load(kind) if vector.input.ndim == 2]
     assert matrices
     for vector in matrices:
         assert_matches(vector, one_step(vector, vector.input))
 
 
-def test_matches_the_delayed_vectors(shared_dir):
+def test_matches_the_delayed_vectors():
     assert vectors.load("delayed")
     for vector in vectors.load("delayed"):
         options = dict(vector.options)

@@ -11,7 +11,6 @@ from support import need
 
 import ferrule
 
-pytestmark = pytest.mark.usefixtures("shared_dir")
 KINDS = ("cast", "current", "delayed", "mx", "fp8_block", "nvfp4")
 
 
@@ -21,9 +20,28 @@ def load(kind):
     return found
 
 
-def test_no_vector_is_left_out(shared_dir):
-    files = list(shared_dir.glob("vectors/*.safetensors"))
-    assert len(vectors.load(*KINDS, "swizzle", "scale_shape")) == len(files) > 300
+def traits(vectors):
+    """Each value of each option, input type and rank that occurs with a recipe."""
+    return {
+        (vector.kind, name, str(value))
+        for vector in vectors
+        for name, value in {
+            **vector.options,
+            "dtype": vector.input.dtype,
+            "rank": vector.input.ndim,
+        }.items()
+    }
+
+
+def test_no_vector_is_left_out():
+    assert len(vectors.load(*KINDS, "swizzle", "scale_shape")) == len(vectors.files()) > 100
+
+
+def test_the_committed_vectors_cover_the_outside_ones(shared_dir):
+    everything = vectors.load(*KINDS, "swizzle", "scale_shape")
+    names = {path.stem for path in vectors.DATA.glob("vectors/*")}
+    assert len(everything) > len(names)
+    assert traits(vector for vector in everything if vector.name in names) == traits(everything)
 
 
 @pytest.mark.parametrize("kind", KINDS)
