@@ -33,7 +33,7 @@ def in_one_pass(x, recipe, flatten_axis, state=None):
 
 
 @pytest.mark.parametrize("vector", quant_vectors.load(), ids=lambda vector: vector.name)
-def test_shared_vector(vector, driver):
+def test_golden_vector(vector, driver):
     quant_vectors.assert_matches(vector, quant_vectors.steps(vector, on_device, in_one_pass))
     assert driver.launches
 

@@ -39,6 +39,11 @@ def _convert_float(data, source, target, _rounding):
     return np.ascontiguousarray(data).view(types[source]).astype(types[target])
 
 
+def _index(tensor):
+    """Triton 3.6 calls int() on an array of one element, which NumPy 2.5 refuses."""
+    return tensor.handle.data.item()
+
+
 def _argument(kind, word):
     element = tl.str_to_ty(kind, None)
     stored = np.array([word], np.uint64).view(interpreter._get_np_dtype(element))[:1]
@@ -47,14 +52,19 @@ def _argument(kind, word):
 
 @contextlib.contextmanager
 def _interpreting(function):
+    builder = interpreter.interpreter_builder
     scopes = [interpreter._patch_lang(fn) for fn in (function.fn, tl.standard.max.fn)]
     try:
         with (
             mock.patch.object(JITFunction, "__call__", _call),
             mock.patch.object(interpreter, "_convert_float", _convert_float),
+            # NaN wins tl.minimum and tl.maximum here, and loses them in PTX. Kernels must pass both.
+            mock.patch.object(builder, "create_minnumf", builder.create_minimumf),
+            mock.patch.object(builder, "create_maxnumf", builder.create_maximumf),
+            mock.patch.object(tl.tensor, "__index__", _index),
             # These two only save time.
             mock.patch.object(interpreter, "_get_np_dtype", _numpy_type),
-            mock.patch.object(interpreter.interpreter_builder, "options", _OPTIONS),
+            mock.patch.object(builder, "options", _OPTIONS),
             np.errstate(all="ignore"),
             warnings.catch_warnings(),
         ):

@@ -187,7 +187,7 @@ def input_sets(variant, shape, dtype=None):
         case variants.TensorScale():
             return [[np.float32([amax])] for amax in special]
         case variants.DelayedUpdate():
-            amax = np.float32([0, 1e-45, 3, np.inf])[:, None]
+            amax = np.float32([0, 1e-45, 3, np.inf, np.nan])[:, None]
             states = (random.random((len(amax), h), np.float32) for h in (1, 1500))
             return [[np.full_like(amax, 1.5), history, amax] for history in states]
         case variants.Quantize():

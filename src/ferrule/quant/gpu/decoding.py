@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from ferrule.quant.gpu import elements, scales, tiles
+from ferrule.quant.gpu.elements import constant
 
 
 @triton.jit
@@ -19,7 +20,7 @@ def _factor(
     if RULE.kind == "mx":
         factor = tl.where(stored == 255, float("nan"), scales.e8m0_value(stored.to(tl.int32)))
     elif RULE.kind == "nvfp4":
-        factor = elements.decode(stored, RULE.e4m3, CAPABILITY)
+        factor = elements.decode(stored, constant(RULE.e4m3), CAPABILITY)
         if COMBINE == "divisor":
             factor = tl.div_rn(factor, tl.load(tensor))
         else:
@@ -58,7 +59,7 @@ def dequantize_tiles(
         codes = tl.interleave(codes, codes >> 4)
     if SIDE.transposed:
         codes = tiles.untranspose(codes, TILE)
-    values = elements.decode(codes, RULE.element, CAPABILITY)
+    values = elements.decode(codes, constant(RULE.element), CAPABILITY)
     if scale is not None:
         row, column = tiles.part_cells(top, left, SIDE)
         offsets, used, _ = tiles.scale_places(row, column, m, n, SIDE)

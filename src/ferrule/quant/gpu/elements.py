@@ -1,9 +1,25 @@
-"""Element casts in Triton: the hardware's where it has them, and the same bits elsewhere."""
+"""Element casts in Triton: the hardware's where it has them, and the same bits elsewhere.
+
+No result of the kernels depends on what `tl.minimum` and `tl.maximum` make of NaN, because Triton's
+versions do not agree on it. They do agree that the reduction `tl.max` skips NaN, and the kernels
+rely on that: removing NaN from each element first would take up to 30% more registers.
+"""
 
 from __future__ import annotations
 
+from typing import TypeVar
+
 import triton
 import triton.language as tl
+
+_T = TypeVar("_T")
+_NEGATIVE_INFINITY_BITS = tl.constexpr(-0x800000)
+
+
+@triton.constexpr_function
+def constant(field: _T) -> _T:
+    """Triton 3.6 forgets that a record or string in a constant's field is a constant too."""
+    return field
 
 
 @triton.jit
@@ -14,6 +30,12 @@ def as_bits(value: tl.tensor) -> tl.tensor:
 @triton.jit
 def as_float(bits: tl.tensor) -> tl.tensor:
     return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def larger(value: tl.tensor, floor: tl.tensor) -> tl.tensor:
+    """The maximum of the two, and `floor` where `value` is NaN."""
+    return tl.where(value > floor, value, floor)
 
 
 @triton.jit
@@ -35,14 +57,14 @@ def encode_exactly(value: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """Codes in the low byte of int32 values, without conversion instructions."""
     P: tl.constexpr = FORMAT.mantissa_bits
     LEAST: tl.constexpr = 128 - FORMAT.bias
-    # The minimum turns NaN of either sign into +MAX.
-    capped = tl.minimum(value, FORMAT.max)
-    magnitude = tl.minimum(tl.abs(capped), FORMAT.max)
+    # Compared as integers, NaN is beyond MAX and is never negative, so it becomes +MAX.
+    bits = as_bits(value)
+    magnitude = as_float(tl.minimum(bits & 0x7FFFFFFF, FORMAT.max_bits))
     exponent = as_bits(tl.maximum(magnitude, 2.0 ** (LEAST - 127))) >> 23
     # As in `nearest`, and the shifter's own last bits count the codes of the binades below.
     shifter = exponent * (2**23 + 2**P) + (((23 - P) << 23) - (LEAST << P))
     code = as_bits(magnitude + as_float(shifter))
-    code |= (as_bits(capped) >> (32 - FORMAT.bits)) & (1 << (FORMAT.bits - 1))
+    code = tl.where(bits <= _NEGATIVE_INFINITY_BITS, code + (1 << (FORMAT.bits - 1)), code)
     if FORMAT.bits == 8:
         code = tl.where(value != value, 0x7F, code)
     return code

@@ -6,13 +6,13 @@ import triton
 import triton.language as tl
 
 from ferrule.quant.gpu import elements, scales, tiles
-from ferrule.quant.gpu.elements import as_bits
+from ferrule.quant.gpu.elements import as_bits, constant, larger
 
 
 @triton.jit
 def _raise_amax(amax: tl.tensor, values: tl.tensor) -> None:
     # Non-negative floats are ordered as their bits are.
-    largest = as_bits(tl.maximum(tl.max(tl.abs(values)), 0.0))
+    largest = as_bits(larger(tl.max(tl.abs(values)), 0.0))
     tl.atomic_max(amax.to(tl.pointer_type(tl.int32)), largest, sem="relaxed")
 
 
@@ -58,14 +58,14 @@ def _quantize_side(
             tl.store(scale + offsets, chosen, stored)
         values = tl.reshape(parts * multiplier, (TILE.rows, TILE.columns))
     if random is not None:
-        values = elements.round_stochastically(values, random, RULE.element)
+        values = elements.round_stochastically(values, random, constant(RULE.element))
     PACK: tl.constexpr = 8 // RULE.element.bits
     if SIDE.transposed:
         values = tiles.transpose(values, TILE)
         places, inside = tiles.transposed_places(top, left, m, n, TILE, PACK)
     else:
         places, inside = tiles.places(top, left, m, n, TILE, PACK)
-    tl.store(data + places, elements.encode(values, RULE.element, CAPABILITY), inside)
+    tl.store(data + places, elements.encode(values, constant(RULE.element), CAPABILITY), inside)
 
 
 @triton.jit(do_not_specialize=["across"])
@@ -143,7 +143,7 @@ def quantize_rows(
     for start in range(0, n, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         values = tl.load(x + row * n + columns, columns < n, 0.0, eviction_policy="evict_last")
-        largest = tl.maximum(largest, tl.abs(values.to(tl.float32)))
+        largest = larger(tl.abs(values.to(tl.float32)), largest)
     chosen, multiplier = scales.float_scale(tl.max(largest), RULE)
     tl.store(scale + row, chosen)
     for start in range(0, n, BLOCK):
@@ -153,8 +153,10 @@ def quantize_rows(
         scaled = values.to(tl.float32) * multiplier
         if seed is not None:
             random = elements.random_bits(seed, index)
-            scaled = elements.round_stochastically(scaled, random, RULE.element)
-        tl.store(data + index, elements.encode(scaled, RULE.element, CAPABILITY), columns < n)
+            scaled = elements.round_stochastically(scaled, random, constant(RULE.element))
+        tl.store(
+            data + index, elements.encode(scaled, constant(RULE.element), CAPABILITY), columns < n
+        )
 
 
 @triton.jit(do_not_specialize=["across"])

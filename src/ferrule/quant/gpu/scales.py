@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from ferrule.core.dtypes import dtype
-from ferrule.quant.gpu.elements import as_bits, as_float, decode, encode, nearest
+from ferrule.quant.gpu.elements import as_bits, as_float, constant, decode, encode, larger, nearest
 from ferrule.quant.gpu.tiles import part_sum
 
 FMAX = tl.constexpr(dtype("float32").max)
@@ -56,7 +56,7 @@ def float_scale(amax: tl.tensor, RULE: tl.constexpr) -> tl.tuple:
         multiplier = tl.where(multiplier > FMAX, RULE.limit, multiplier)
         scale = over(1.0, multiplier)
     if RULE.scale_dtype != "float32":
-        scale = _round_up(scale, RULE.scale_dtype)
+        scale = _round_up(scale, constant(RULE.scale_dtype))
         multiplier = over(1.0, scale)
     return scale, multiplier
 
@@ -80,7 +80,7 @@ def _default_code(
 ) -> tl.tensor:
     if RULE.kind == "nvfp4":
         wanted = amax * (global_multiplier(tensor_amax, RULE) * RULE.reciprocal)
-        code = encode(wanted, RULE.e4m3, CAPABILITY).to(tl.int32)
+        code = encode(wanted, constant(RULE.e4m3), CAPABILITY).to(tl.int32)
     elif RULE.rule == "up" or RULE.rule == "search":
         bits = as_bits(amax * RULE.reciprocal)
         code = tl.where(bits <= 0x400000, 0, tl.minimum((bits + 0x7FFFFF) >> 23, 254))
@@ -95,7 +95,7 @@ def _effect(
 ) -> tl.tuple:
     """What quantizing and dequantizing multiply by, for a scale code."""
     if RULE.kind == "nvfp4":
-        scale = decode(code, RULE.e4m3, CAPABILITY)
+        scale = decode(code, constant(RULE.e4m3), CAPABILITY)
         inverse = over(1.0, global_multiplier(tensor_amax, RULE))
         multiplier = tl.minimum(over(1.0, scale * inverse), FMAX)
         factor = (scale * tensor_amax) * RULE.tensor_reciprocal
@@ -113,7 +113,7 @@ def _error(
     SIDE: tl.constexpr,
 ) -> tl.tensor:
     multiplier, factor = effect
-    rounded = nearest(tl.minimum(magnitudes * multiplier, RULE.element.max), RULE.element)
+    rounded = nearest(tl.minimum(magnitudes * multiplier, RULE.element.max), constant(RULE.element))
     difference = (magnitudes - rounded * factor) * weight
     return part_sum(difference * difference, SIDE)
 
@@ -132,7 +132,7 @@ def byte_scale(
     code = default
     if RULE.rule == "search":
         IS_MX: tl.constexpr = RULE.kind == "mx"
-        magnitudes = tl.maximum(tl.abs(parts), 0.0)
+        magnitudes = larger(tl.abs(parts), 0.0)
         weight = e8m0_value(254 - tl.minimum(tl.maximum(as_bits(amax) >> 23, 1), 253))
         bar = _error(magnitudes, weight, _effect(code, tensor_amax, RULE, CAPABILITY), RULE, SIDE)
         bar *= 1 - 2.0**-16

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from ferrule.quant.gpu import scales
-from ferrule.quant.gpu.elements import as_float
+from ferrule.quant.gpu.elements import as_float, larger
 
 
 @triton.jit
@@ -44,7 +44,7 @@ def update_delayed(
         slot = start + tl.arange(0, BLOCK)
         here = history + state * h + slot
         kept = tl.load(here, slot < h, 0.0)
-        largest = tl.maximum(largest, tl.where(slot == 0, latest, kept))
+        largest = larger(tl.where(slot == 0, latest, kept), largest)
         rotated = tl.where(slot == h - 1, latest, tl.load(here + 1, slot + 1 < h, 0.0))
         entry = tl.where(slot == 0, 0.0, tl.where(held, kept, rotated))
         # The new history may be the old one's memory.

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from ferrule.quant.gpu import settings
+from ferrule.quant.gpu.elements import larger
 from ferrule.quant.scheme import WHOLE
 
 _WHOLE = tl.constexpr(WHOLE)
@@ -141,7 +142,7 @@ def part_amax(parts: tl.tensor, SIDE: tl.constexpr) -> tl.tensor:
     amax = tl.max(amax, 4, keep_dims=True)
     if SIDE.part_rows > 1:
         amax = tl.max(amax, 2, keep_dims=True)
-    return tl.maximum(amax, 0.0)
+    return larger(amax, 0.0)
 
 
 @triton.constexpr_function
