@@ -1,8 +1,10 @@
 """The collectives on gloo process groups."""
 
+import contextlib
 import os
 import runpy
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -213,6 +215,78 @@ def test_a_rank_that_dies_in_the_middle_gives_the_others_an_error():
     with pytest.raises(ferrule.Error, match="cannot be used again") as caught:
         all_reduce(torch.ones(4, 4096), "mxfp8", timeout=3)
     assert caught.value.code in (ferrule.Code.UNAVAILABLE, ferrule.Code.DEADLINE_EXCEEDED)
+
+
+@contextlib.contextmanager
+def as_if_on_nccl():
+    """gloo carries the calls that NCCL would get. Yields each wait's timeout and each host read."""
+    events = []
+
+    def recorded(owner, name, describe):
+        function = getattr(owner, name)
+
+        def call(self, *args):
+            events.append(describe(*args))
+            return function(self, *args)
+
+        return mock.patch.object(owner, name, call)
+
+    with (
+        mock.patch.object(dist, "get_backend_config", lambda group: "cpu:nccl"),
+        recorded(dist.Work, "wait", lambda timeout=None: timeout and timeout.total_seconds()),
+        recorded(torch.Tensor, "tolist", lambda: "read"),
+        recorded(torch.Tensor, "item", lambda: "read"),
+        recorded(torch.Tensor, "__bool__", lambda: "read"),
+    ):
+        yield events
+
+
+@on_ranks("torch", 1, 2, 4)
+def test_the_path_for_nccl_gives_the_bits_of_that_for_gloo():
+    x = own(gaussians(dist.get_world_size(), 8, 128))
+    infinite = x / (dist.get_rank() > 0)
+
+    def results():
+        found = [amax([x * i for i in range(300)]), all_reduce(x[0, 0], "fp8")]
+        for recipe in ("fp8", "fp8-channel", RECIPES["1x128"], "mxfp8", "nvfp4"):
+            for values in (x, x.bfloat16().T, x[:0], infinite):
+                found.append(all_reduce(values, recipe, op="mean", seed=3))
+                found.append(reduce_scatter(values, recipe, axis=1))
+        return [tensor.float().numpy() for tensor in found]
+
+    with as_if_on_nccl():
+        found = results()
+        for name in RECIPES:
+            check_gather(name, (128, 128), 0, scale_layout=scale_layouts(name)[-1])
+            check_gather(name, (0, 32), 0)
+    for pair in zip(found, results(), strict=True):
+        assert_array_equal(*pair, strict=True)
+
+
+@on_ranks("torch", 2)
+def test_on_nccl_the_host_waits_for_the_opening_alone():
+    x = torch.ones(4, 32)
+    for call, later_collectives in [
+        (lambda: all_reduce(x, "mxfp8", timeout=70), 5),
+        (lambda: reduce_scatter(x, "nvfp4", timeout=70), 2),
+        (lambda: all_gather(ferrule.quantize(x, "mxfp8"), timeout=70), 2),
+        (lambda: amax([x] * 300, timeout=70), 1),
+    ]:
+        with as_if_on_nccl() as events:
+            call()
+        assert events == [70, "read", *[None] * later_collectives]
+
+
+@on_ranks("torch", 2, spoils=True)
+def test_on_nccl_ranks_that_disagree_or_never_call_are_reported():
+    x = torch.ones(32)
+    with as_if_on_nccl():
+        with pytest.raises(ferrule.Error, match=r"rank 1: all_reduce .* as nvfp4"):
+            all_reduce(x, "nvfp4" if dist.get_rank() else "mxfp8")
+        if dist.get_rank() == 0:
+            with pytest.raises(ferrule.Error, match=r"timeout=0\.5") as caught:
+                all_reduce(x, "mxfp8", timeout=0.5)
+            assert caught.value.code is ferrule.Code.DEADLINE_EXCEEDED
 
 
 def test_the_cause_that_nccl_gives_is_kept():

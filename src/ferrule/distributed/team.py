@@ -34,9 +34,10 @@ class Team(Protocol):
         """Around the checks before `agree`, so that other ranks do not wait for one that fails."""
 
     def agree(self, description: str, values: Any = None) -> Any:
-        """Fails unless all ranks describe their call alike, and returns the largest `values`.
+        """Returns the largest `values`. In PyTorch, it fails unless all ranks' descriptions match.
 
-        They are an int32 vector, whose length the description must fix.
+        They are an int32 vector, whose length the description must fix. Only a call's first
+        description is compared.
         """
 
     def gather(self, parts: Sequence[Any]) -> list[Any]:
@@ -55,7 +56,7 @@ class Team(Protocol):
         """The bits of the largest magnitude in `x` as int32[1]. NaN is the largest of all."""
 
     def spoil(self, x: Any, is_spoilt: Any) -> Any:
-        """`x`, or NaN throughout."""
+        """`x`, or NaN throughout. `x` may be overwritten."""
 
     def shared(self, value: Any, differs: Any, problem: str) -> Any:
         """`value`, which is expected to be the same on all ranks."""

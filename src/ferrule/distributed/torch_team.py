@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import datetime
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Final
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import AllgatherOptions
 
 from ferrule.core.errors import Code, DeviceError, Error
 from ferrule.distributed.team import fingerprint
@@ -24,6 +24,10 @@ _OPENING: Final = 256
 _DESCRIPTION_BYTES: Final = 512
 # Far from the tags that programs give their own messages.
 _TAG: Final = 0x46455200
+# NCCL's timed wait sleeps for a millisecond at a time. After this long, that adds at most 1%.
+_SPIN_SECONDS: Final = 0.1
+# Newer versions of torch deprecate the second name in favour of the first.
+_all_gather: Final = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
 class Ranks:
@@ -35,7 +39,11 @@ class Ranks:
         self._caller, self._device = caller, array.device
         self._group, self._timeout = _process_group(caller, group), timeout
         self.rank, self.size = self._group.rank(), self._group.size()
-        self._by_pairs = array.is_cpu and "gloo" in dist.get_backend_config(self._group)
+        backends = dist.get_backend_config(self._group)
+        self._by_pairs = array.is_cpu and "cpu:gloo" in backends
+        #: Whether the collectives are queued on a stream, which can wait in the host's place.
+        self._on_stream = f"{array.device.type}:nccl" in backends
+        self._agreed = False
 
     @contextlib.contextmanager
     def checking(self) -> Iterator[None]:
@@ -47,26 +55,33 @@ class Ranks:
             raise
 
     def agree(self, description: str, values: Any = None) -> Any:
+        if self._agreed:  # The ranks have compared this call already, so the host reads nothing.
+            largest = values.clone()
+            self._finish(lambda: self._start_maximum(largest))
+            return largest
         description = f"{self._caller} {description}"
         own = fingerprint(description)
         count = 0 if values is None else len(values)
         message = torch.zeros(
             max(_OPENING, len(own) + count), dtype=torch.int32, device=self._device
         )
-        message[: len(own)] = torch.tensor(own, dtype=torch.int32)
+        # A plain copy to a GPU would wait for the stream, with no timeout.
+        words = torch.tensor(own, dtype=torch.int32, device="cpu", pin_memory=message.is_cuda)
+        message[: len(own)].copy_(words, non_blocking=True)
         if count:
             message[len(own) : len(own) + count] = values
-        self._largest(message[:_OPENING])
+        self._finish(lambda: self._start_maximum(message[:_OPENING]), for_host=True)
         if message[: len(own)].tolist() != own:
             raise self._disagreement(description)
+        self._agreed = True
         if len(message) > _OPENING:
-            self._largest(message[_OPENING:])
+            self._finish(lambda: self._start_maximum(message[_OPENING:]))
         return message[len(own) : len(own) + count]
 
     def gather(self, parts: Sequence[Any]) -> list[Any]:
         def start(part: Any, whole: Any) -> Any:
-            options = self._options(AllgatherOptions)
-            return self._group._allgather_base(whole.view(-1), part.contiguous().view(-1), options)
+            flat = part.contiguous().view(-1)
+            return _all_gather(whole.view(-1), flat, self._group, async_op=True)
 
         wholes = [part.new_empty((self.size, *part.shape)) for part in parts]
         if self._by_pairs:
@@ -77,8 +92,8 @@ class Ranks:
 
     def exchange(self, parts: Sequence[Any]) -> list[Any]:
         def start(part: Any, answer: Any) -> Any:
-            options = self._options(dist.AllToAllOptions)
-            return self._group.alltoall_base(answer, part.contiguous(), [], [], options)
+            sent = part.contiguous()
+            return dist.all_to_all_single(answer, sent, group=self._group, async_op=True)
 
         answers = [part.new_empty(part.shape) for part in parts]
         if self._by_pairs:
@@ -104,6 +119,8 @@ class Ranks:
         return (ends.view(torch.int32) & 0x7FFFFFFF).amax(0, keepdim=True)
 
     def spoil(self, x: Any, is_spoilt: Any) -> Any:
+        if self._on_stream:  # Reading the flag would make the host wait for the whole call.
+            return x.masked_fill_(is_spoilt.reshape(()), math.nan)
         return torch.full_like(x, math.nan) if is_spoilt else x
 
     def shared(self, value: Any, differs: Any, problem: str) -> Any:
@@ -145,23 +162,25 @@ class Ranks:
 
         self._finish(start)
 
-    def _largest(self, values: torch.Tensor) -> None:
-        options = self._options(dist.AllreduceOptions)
-        options.reduceOp = dist.ReduceOp.MAX
-        self._finish(lambda: [self._group.allreduce([values], options)])
-
-    def _options(self, kind: Callable[[], Any]) -> Any:
-        options = kind()
+    def _start_maximum(self, values: torch.Tensor) -> list[Any]:
+        options = dist.AllreduceOptions()
         options.timeout = datetime.timedelta(seconds=self._timeout)
-        return options
+        options.reduceOp = dist.ReduceOp.MAX
+        return [self._group.allreduce([values], options)]
 
-    def _finish(self, start: Callable[[], list[Any]]) -> None:
-        # gloo keeps to the timeout of the options, and then closes its connections, which tells
-        # the other ranks. NCCL keeps to that of `wait`.
-        limit = datetime.timedelta(seconds=self._timeout + 1)
+    def _finish(self, start: Callable[[], list[Any]], *, for_host: bool = False) -> None:
+        """Orders later work after a collective. `for_host` is for a result that the host reads."""
         try:
             for work in start():
-                work.wait(limit)
+                if not self._on_stream:
+                    # gloo keeps to the timeout of the options, and then closes its connections,
+                    # which tells the other ranks.
+                    work.wait(datetime.timedelta(seconds=self._timeout + 1))
+                elif for_host:
+                    _spin_until_complete(work)
+                    work.wait(datetime.timedelta(seconds=self._timeout))
+                else:
+                    work.wait()  # With no timeout, only the current stream waits.
         except RuntimeError as error:
             label = f"{self._caller} on rank {self.rank} (timeout={self._timeout:g})"
             failure = peer_failure(label, error) or Error(f"{label}: {error}", code=Code.UNKNOWN)
@@ -179,6 +198,12 @@ class Ranks:
         ]
         message = "\n".join([f"{self._caller}: the ranks disagree on this call:", *lines])
         return Error(message, code=Code.FAILED_PRECONDITION)
+
+
+def _spin_until_complete(work: Any) -> None:
+    deadline = time.monotonic() + _SPIN_SECONDS
+    while not work.is_completed() and time.monotonic() < deadline:
+        time.sleep(0)
 
 
 def _process_group(caller: str, group: Any) -> Any:
