@@ -1,5 +1,6 @@
 """Producers and capsules from outside the six frameworks."""
 
+import contextlib
 import gc
 
 import numpy as np
@@ -137,6 +138,78 @@ def test_a_consumers_stream_reaches_the_producer():
     dlpack.read(x, None).__dlpack__(stream=77)
 
     assert x.requests[-1] == {"stream": 77}
+
+
+def test_a_torch_tensor_need_not_be_on_the_current_device(monkeypatch):
+    torch, current = need("torch"), [0]
+
+    @contextlib.contextmanager
+    def device(index):
+        current.append(index)
+        yield
+        current.pop()
+
+    class OnSecondGpu(torch.Tensor):
+        is_cuda = True
+
+        def get_device(self):
+            return 1
+
+        def __dlpack__(self, **request):
+            if current[-1] != 1:
+                raise BufferError("this tensor is not on the current device")
+            return OnDevice(MEMORY, (4,), device=CUDA).__dlpack__(**request)
+
+    monkeypatch.setattr(torch.cuda, "device", device)
+    x = torch.zeros(4).as_subclass(OnSecondGpu)
+
+    assert_array_equal(ferrule.to(x, "numpy"), MEMORY[:4])
+    assert ferrule.device(ferrule.to(x, "tvm")) == ferrule.device("cuda:1")
+    assert current == [0]
+
+
+@pytest.fixture
+def jax_without_cpu(monkeypatch):
+    """As under JAX_PLATFORMS=cuda. The CPU device plays the GPU."""
+    jax = need("jax")
+    array_type = type(jax.numpy.zeros(1))
+    list_devices = jax.local_devices
+
+    def local_devices(backend=None):
+        if backend == "cpu":
+            raise RuntimeError("Unknown backend cpu")
+        return list_devices()
+
+    def export(self, *, dl_device=None, **request):
+        if dl_device == (1, 0):
+            raise RuntimeError("Unknown backend cpu")
+        return Producer(MEMORY, self.shape, device=CUDA).__dlpack__(**request)
+
+    monkeypatch.setattr(jax, "local_devices", local_devices)
+    monkeypatch.setattr(array_type, "__dlpack__", export)
+    return jax
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float4_e2m1fn"])
+def test_host_memory_is_copied_for_a_jax_with_no_cpu_backend(jax_without_cpu, dtype):
+    x = aligned(MEMORY[:4].astype(ferrule.dtype(dtype).to("numpy")))
+
+    y = ferrule.to(x, "jax")
+    x[...] = 0
+
+    assert y.dtype == x.dtype
+    assert_array_equal(y.astype("float32"), MEMORY[:4])
+    with pytest.raises(ferrule.Error, match="jax has no CPU backend"):
+        ferrule.to(x, "jax", copy=False)
+
+
+def test_a_jax_array_reaches_the_host_with_no_cpu_backend(jax_without_cpu):
+    x = jax_without_cpu.numpy.arange(4.0) + 7
+
+    assert ferrule.to(x, "numpy").tolist() == [7, 8, 9, 10]
+    assert ferrule.to(x, "numpy", copy=True).flags.writeable
+    with pytest.raises(ferrule.DeviceError, match="it is on cuda:1"):
+        ferrule.to(x, "numpy", copy=False)
 
 
 @pytest.mark.parametrize("name", ["torch", "jax", "paddle"])

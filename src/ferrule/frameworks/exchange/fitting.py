@@ -72,7 +72,7 @@ def fit(view: View, needs: Needs, copy: bool | None) -> View:
         may_copy(
             copy, f"it is on {view.device}, and {needs.name} needs it on the host", DeviceError
         )
-        view = dlpack.copy_by_producer(view, to_host=True)
+        view = view.download() if view.download else dlpack.copy_by_producer(view, to_host=True)
     view = _relabelled(view, packing)
     obstacle = _obstacle(view, packing, needs)
     if obstacle is not None:

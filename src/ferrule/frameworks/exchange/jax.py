@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ferrule.core.devices import CPU
 from ferrule.core.dtypes import DTYPES, DType, column
 from ferrule.core.dtypes import dtype as find_dtype
 from ferrule.core.errors import Code, DTypeError, Error
@@ -26,6 +27,17 @@ _TYPES: Final = {
 }
 
 
+def _is_out_of_reach(view: View) -> bool:
+    """Whether it is host memory and JAX has no CPU backend, as under JAX_PLATFORMS=cuda."""
+    if view.device is not CPU:
+        return False
+    try:
+        jax.local_devices(backend="cpu")
+    except RuntimeError:
+        return True
+    return False
+
+
 def _check(view: View) -> str | None:
     kind = view.dtype.to("jax")
     if jax.dtypes.canonicalize_dtype(kind) != kind:
@@ -33,6 +45,8 @@ def _check(view: View) -> str | None:
             f"jax would narrow {view.dtype} while x64 is off; "
             'call jax.config.update("jax_enable_x64", True), or cast the array first'
         )
+    if _is_out_of_reach(view):
+        return "it is on the host, and jax has no CPU backend here"
     view.device.to("jax")
     return f"jax adopts no memory as {view.dtype}" if view.dtype.bits < 8 else None
 
@@ -59,15 +73,29 @@ def read(x: Any, copy: bool | None) -> View:
     else:
         view = dlpack.ask(x)
         view.read_only = view.immutable = True
+        if view.device is not CPU:
+            # JAX's own way to the host through DLPack needs its CPU backend.
+            view.download = functools.partial(_download, x)
         return view
+    return _download(x)
+
+
+def _download(x: Any) -> View:
     # JAX keeps the host copy for later, so it stays read-only here.
-    return from_numpy.read(np.asarray(x), copy)
+    return from_numpy.read(np.asarray(x), None)
+
+
+def _adopt(view: View) -> Any:
+    if not _is_out_of_reach(view):
+        return jax.dlpack.from_dlpack(view)
+    # Waits, because the memory's owner may write to it once this returns.
+    return jax.block_until_ready(jnp.array(from_numpy.write(view)))
 
 
 def write(view: View) -> Any:
     if view.dtype.bits >= 8:
-        return jax.dlpack.from_dlpack(view)
-    packed = jax.dlpack.from_dlpack(view.as_bytes())
+        return _adopt(view)
+    packed = _adopt(view.as_bytes())
     return jax.block_until_ready(_from_bytes(packed, view.dtype, view.shape))
 
 

@@ -41,6 +41,17 @@ def clone(x: Any) -> Any:
     )
 
 
+@dataclasses.dataclass(frozen=True)
+class _CudaTensor:
+    """torch exports a tensor, and orders a stream after its own, only on the current device."""
+
+    tensor: Any
+
+    def __dlpack__(self, **options: Any) -> object:
+        with torch.cuda.device(self.tensor.get_device()):
+            return self.tensor.__dlpack__(**options)
+
+
 def read(x: Any, copy: bool | None) -> View:
     element = find_dtype(x.dtype)
     if x.layout is not torch.strided or x.is_nested:
@@ -54,7 +65,7 @@ def read(x: Any, copy: bool | None) -> View:
     if private:
         may_copy(copy, "torch has yet to apply a conjugation or a sign to it")
         x = x.resolve_conj().resolve_neg()
-    view = dlpack.ask(x)
+    view = dlpack.ask(_CudaTensor(x) if x.is_cuda else x)
     # DLPack would describe memory that is gone, as it is for a parameter that FSDP has resharded.
     items = x.storage_offset() + sum((n - 1) * s for n, s in zip(x.shape, x.stride(), strict=True))
     if x.numel() and x.untyped_storage().nbytes() <= items * x.element_size():

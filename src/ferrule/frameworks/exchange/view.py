@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import enum
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Final
 
@@ -49,6 +50,8 @@ class View:
     private: bool = False
     #: For device memory, the array that can copy it and order a stream after its own work.
     producer: Any = None
+    #: Brings device memory to the host, for a producer that cannot always do so through DLPack.
+    download: Callable[[], View] | None = None
 
     @property
     def items(self) -> tuple[int, ...]:
