@@ -10,6 +10,8 @@ from timing import best_times, print_table, verdict
 import ferrule
 from ferrule import recipes
 
+#: The targets are for this shape alone.
+SHAPE = (32768, 4096)
 TARGETS = {"rowwise": 0.85, "both": 0.75}
 #: Each recipe, its scale layout, and how often the input must be read: an amax takes a pass.
 RECIPES = {
@@ -55,7 +57,8 @@ def compiled_rival(name, layout, x):
         rowwise = rivals()[name]
         both = lambda x: (rowwise(x), rowwise(x.t().contiguous()))  # noqa: E731
         torch.compiler.reset()
-        compiled = torch.compile(rowwise if layout == "rowwise" else both, dynamic=False)
+        job = rowwise if layout == "rowwise" else both
+        compiled = torch.compile(job, dynamic=False, backend="inductor" if x.is_cuda else "eager")
         compiled(x)
     except Exception as error:  # Some of its formats compile only for some GPUs.
         print(f"torchao, {name} {layout}: {str(error).splitlines()[0]}", file=sys.stderr)
@@ -63,13 +66,13 @@ def compiled_rival(name, layout, x):
     return functools.partial(compiled, x)
 
 
-def times(jobs, calls):
+def times(jobs, calls, device):
     """Seconds per call. The calls queue up behind each other, so the device is what is timed."""
 
     def queued(job):
         for _ in range(calls):
             job()
-        torch.cuda.synchronize()
+        torch.get_device_module(device).synchronize()
 
     batches = {name: functools.partial(queued, job) for name, job in jobs.items() if job}
     return {name: seconds / calls for name, seconds in best_times(batches).items()}
@@ -80,11 +83,11 @@ def stored_bytes(result):
     return sum(q.data.nbytes + q.scale.nbytes for q in results)
 
 
-def rows(x, calls):
+def rows(x, calls, with_torchao):
     copy = functools.partial(torch.empty_like(x).copy_, x)
 
     def measure(job, rival, moved):
-        seconds = times({"ferrule": job, "torchao": rival, "copy": copy}, calls)
+        seconds = times({"ferrule": job, "torchao": rival, "copy": copy}, calls, x.device)
         speed = moved / seconds["ferrule"]
         share = speed / (2 * x.nbytes / seconds["copy"])
         rival = f"{seconds['torchao'] * 1e6:.0f}" if rival else "-"
@@ -99,8 +102,10 @@ def rows(x, calls):
         for layout, target in TARGETS.items():
             job = functools.partial(ferrule.quantize, x, recipe, layout, scale_layout)
             moved = reads * x.nbytes + stored_bytes(job())
-            share, cells = measure(job, compiled_rival(name, layout, x), moved)
-            yield [name, layout, *cells, f"{target:.0%}: {verdict(share >= target)}"]
+            rival = compiled_rival(name, layout, x) if with_torchao else None
+            share, cells = measure(job, rival, moved)
+            judged = f"{target:.0%}: {verdict(share >= target)}"
+            yield [name, layout, *cells, judged if x.is_cuda and x.shape == SHAPE else ""]
         q = ferrule.quantize(x, recipe, "rowwise", scale_layout)
         yield [name, "dequantize", *measure(q.dequantize, None, x.nbytes + stored_bytes(q))[1], ""]
 
@@ -108,15 +113,19 @@ def rows(x, calls):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a small smoke run")
-    quick = parser.parse_args().quick
-    if not torch.cuda.is_available():
+    parser.add_argument("--no-torchao", action="store_true", help="saves compiling torchao")
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu rehearses")
+    arguments = parser.parse_args()
+    quick, device = arguments.quick, arguments.device
+    if device == "cuda" and not torch.cuda.is_available():
         sys.exit("PyTorch sees no GPU, so nothing was measured.")
-    shape = (256, 256) if quick else (32768, 4096)
-    x = torch.randn(shape, dtype=torch.bfloat16, device="cuda")
-    print(f"{torch.cuda.get_device_name()}, bfloat16 {shape[0]} x {shape[1]}.")
+    shape = (256, 256) if quick else SHAPE
+    x = torch.randn(shape, dtype=torch.bfloat16, device=device)
+    name = torch.cuda.get_device_name() if x.is_cuda else "A rehearsal on the CPU"
+    print(f"{name}, bfloat16 {shape[0]} x {shape[1]}.")
     print("Bytes read and written count. fp8 and nvfp4 read their input twice.\n")
     header = ("recipe", "job", "Ferrule, us", "torchao, us", "TB/s", "of a copy", "target")
-    print_table(header, rows(x, 1 if quick else 50))
+    print_table(header, rows(x, 1 if quick else 50, not arguments.no_torchao))
 
 
 if __name__ == "__main__":

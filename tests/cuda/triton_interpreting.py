@@ -58,7 +58,7 @@ def _interpreting(function):
         with (
             mock.patch.object(JITFunction, "__call__", _call),
             mock.patch.object(interpreter, "_convert_float", _convert_float),
-            # NaN wins tl.minimum and tl.maximum here, and loses them in PTX. Kernels must pass both.
+            # NaN wins tl.minimum and tl.maximum here, and loses in PTX. Kernels must pass both.
             mock.patch.object(builder, "create_minnumf", builder.create_minimumf),
             mock.patch.object(builder, "create_maxnumf", builder.create_maximumf),
             mock.patch.object(tl.tensor, "__index__", _index),

@@ -21,7 +21,7 @@ TOO_MANY_THREADS = 4096
 
 
 @pytest.fixture(scope="module")
-def twice():
+def twice(real_gpu):
     if not shutil.which("nvcc"):
         missing("nvcc")
     kernel = ferrule.kernel("gpu::twice(x: float32[*s], threads: int = 256) -> (y: float32[*s])")
@@ -42,7 +42,7 @@ def test_cuda_source_and_triton_serve_both_frameworks(on_gpu, twice):
     assert_same_bits(host(triton_samples.scaling()(x, 3.0)), VALUES * 3)
 
 
-def test_tilelang_serves_both_frameworks(on_gpu):
+def test_tilelang_serves_both_frameworks(real_gpu, on_gpu):
     T = pytest.importorskip("tilelang.language")
 
     @T.prim_func
@@ -69,7 +69,7 @@ def test_a_side_stream_orders_the_work_and_nothing_waits(torch, twice):
 
 
 @pytest.mark.parametrize("warm", [False, True])
-def test_a_captured_graph_replays_on_new_values(torch, warm):
+def test_a_captured_graph_replays_on_new_values(real_gpu, torch, warm):
     import triton_samples
 
     scale, x = triton_samples.scaling(), torch.full(VALUES.shape, 1e3, device="cuda")
@@ -84,13 +84,13 @@ def test_a_captured_graph_replays_on_new_values(torch, warm):
         assert_same_bits(host(y), round_trip(values * 2))
 
 
-def test_torch_compile_with_graphs(torch):
+def test_torch_compile_with_graphs(torch, torch_compile, device):
     def step(x):
         return ferrule.quantize(x + 1, "mxfp8").dequantize()
 
-    compiled = torch.compile(step, fullgraph=True, mode="reduce-overhead")
+    compiled = torch_compile(step, mode="reduce-overhead")
     for values in (VALUES, VALUES * 2, VALUES * 3, VALUES * 4):
-        assert_same_bits(host(compiled(torch.from_numpy(values).cuda())), step(values))
+        assert_same_bits(host(compiled(torch.from_numpy(values).to(device))), step(values))
 
 
 def test_the_arrays_device_is_used_and_the_current_one_kept(torch, twice):
@@ -116,7 +116,7 @@ def test_a_failing_launch_in_jax(jax, twice):
     assert_same_bits(host(twice(x)), VALUES * 2)
 
 
-def test_a_lost_context_is_fatal(torch):
+def test_a_lost_context_is_fatal(real_gpu, torch):
     """In a process of its own. Rows far beyond the array are read."""
     printed = run_python(
         """

@@ -10,22 +10,20 @@ import variant_cases as cases
 import ferrule
 
 
-@pytest.mark.parametrize("kind", ["cast", "current", "delayed", "mx", "fp8_block", "nvfp4"])
-def test_shared_vectors(shared_dir, on_gpu, kind):
-    vectors = quant_vectors.load(kind)
-    assert vectors
-    for vector in vectors:
-        quant_vectors.assert_matches(vector, quant_vectors.steps(vector, on_gpu))
+# Each case is a test of its own, so that many processes can share the compiling.
+@pytest.mark.parametrize("vector", quant_vectors.load(), ids=lambda vector: vector.name)
+def test_golden_vector(on_gpu, vector):
+    quant_vectors.assert_matches(vector, quant_vectors.steps(vector, on_gpu))
 
 
-def test_variants_match_the_cpu(torch):
+@pytest.mark.parametrize("variant", cases.covering_variants(), ids=cases.name_of)
+def test_variant_matches_the_cpu(torch, device, variant):
     def convert(array):
         carried = array.view(np.uint8) if array.dtype.name.startswith("float6") else array
-        return ferrule.to(carried, "torch").cuda()
+        return ferrule.to(carried, "torch").to(device)
 
-    for variant in cases.covering_variants():
-        for shape in (cases.ragged_shape(variant), (256, 384)):
-            cases.assert_matches_cpu(variant, convert, shape)
+    for shape in (cases.ragged_shape(variant), (256, 384)):
+        cases.assert_matches_cpu(variant, convert, shape)
 
 
 def test_every_bfloat16_in_every_format(on_gpu):
@@ -35,7 +33,7 @@ def test_every_bfloat16_in_every_format(on_gpu):
         np.testing.assert_array_equal(codes, quant_reference.cast(x.astype("f4"), element), element)
 
 
-def test_a_large_jitted_round_trip_matches_the_cpu(jax):
+def test_a_large_round_trip_under_jax_jit_matches_the_cpu(jax):
     x = np.random.default_rng(0).standard_normal((2048, 4096)).astype(ml_dtypes.bfloat16)
 
     def round_trips(x):
@@ -46,7 +44,7 @@ def test_a_large_jitted_round_trip_matches_the_cpu(jax):
         quant_vectors.assert_same_bits(np.asarray(found), wanted)
 
 
-def test_offsets_beyond_32_bits(torch):
+def test_offsets_beyond_32_bits(real_gpu, torch):
     if torch.cuda.mem_get_info()[0] < 20 * 2**30:
         pytest.skip("this needs 20 GiB of free GPU memory")
     x = torch.zeros(2**17 + 128, 2**15, dtype=torch.bfloat16, device="cuda")
