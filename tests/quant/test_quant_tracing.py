@@ -80,8 +80,8 @@ def delayed_step(q, state):
     return q, DELAYED.update(state, q.amax)
 
 
-def assert_same_step(found, x):
-    q, state = delayed_step(ferrule.quantize(x, "mxfp8"), DELAYED.init())
+def assert_same_step(found, x, recipe="mxfp8"):
+    q, state = delayed_step(ferrule.quantize(x, recipe), DELAYED.init())
     assert_same_values(found[0].dequantize(), q.dequantize())
     assert_same_bits(host(found[1].multiplier), state.multiplier)
     assert_same_bits(host(found[1].history), state.history)
@@ -94,8 +94,15 @@ def test_pytrees_pass_through_compiled_functions(framework):
         assert_same_step(run(ferrule.quantize(put(x, framework), "mxfp8"), DELAYED.init()), x)
 
 
+def exports_can_store_e8m0():
+    """torch 2.11 cannot save a program that has MX scales."""
+    known = need("torch._export.serde.serialize")._TORCH_TO_SERIALIZE_DTYPE
+    return need("torch").float8_e8m0fnu in known
+
+
 def test_pytrees_pass_through_a_saved_export():
     torch = need("torch")
+    recipe = "mxfp8" if exports_can_store_e8m0() else recipes.Blockwise("e4m3", (1, None))
 
     class Step(torch.nn.Module):
         def forward(self, q, state):
@@ -103,23 +110,24 @@ def test_pytrees_pass_through_a_saved_export():
 
     def inputs(x):
         x = put(x, "torch")
-        return ferrule.quantize(x, "mxfp8"), DELAYED.init(like=x)
+        return ferrule.quantize(x, recipe), DELAYED.init(like=x)
 
     batch = {0: torch.export.Dim("batch")}
     shapes = ([batch, batch], [None, None])
     file = io.BytesIO()
     torch.export.save(torch.export.export(Step(), inputs(X), dynamic_shapes=shapes), file)
     other = normal((5, 32, 64), seed=1)
-    assert_same_step(torch.export.load(file).module()(*inputs(other)), other)
+    assert_same_step(torch.export.load(file).module()(*inputs(other)), other, recipe)
 
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_export_with_fp4_can_be_saved(strict):
     torch, file = need("torch"), io.BytesIO()
+    recipe = "mxfp4" if exports_can_store_e8m0() else "nvfp4"
 
     class Step(torch.nn.Module):
         def forward(self, x):
-            return ferrule.fake_quantize(x, "nvfp4"), ferrule.quantize(x, "mxfp4").data
+            return ferrule.fake_quantize(x, "nvfp4"), ferrule.quantize(x, recipe).data
 
     x = put(X, "torch").requires_grad_()
     torch.export.save(torch.export.export(Step(), (x,), strict=strict), file)
