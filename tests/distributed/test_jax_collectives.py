@@ -3,6 +3,7 @@
 import os
 import re
 import time
+import zlib
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from sharded_cases import (
     scale_layouts,
     varied,
 )
+from support import need
 from test_jax_sharded_kernels import AxisType, P, jax, run
 
 import ferrule
@@ -47,6 +49,7 @@ def call(*args, **options):
 
 
 AXES = ("a", "b")
+multihost_utils = need("jax.experimental.multihost_utils")
 
 
 @on_ranks("jax", 1, 2)
@@ -155,11 +158,20 @@ def test_kernels_and_quantization_across_processes(kind):
     assert_array_equal(dw, values[:, ::-1].sum(0))
 
 
-@on_ranks("jax", 2, spoils=True)
-def test_processes_that_disagree_get_an_error():
-    name = ("mxfp8", "nvfp4")[jax.process_index()]
-    with pytest.raises(Exception, match=f"the processes disagree on this call.* as {name}"):
-        call(lambda x: all_reduce(x, name, AXES), varied(4, 1024))
+@on_ranks("jax", 2)
+def test_the_manuals_comparison_finds_processes_that_disagree():
+    def compare(recipe):
+        multihost_utils.assert_equal(np.uint32(zlib.crc32(repr(recipe).encode())))
+
+    compare(RECIPES["mxfp8"])
+    with pytest.raises(AssertionError):
+        compare(RECIPES[("mxfp8", "nvfp4")[jax.process_index()]])
+
+
+@on_ranks("jax", 1, 2)
+def test_a_collective_never_calls_back_into_python():
+    function, x = mapped(lambda x: all_reduce(x, "mxfp8", AXES), varied(8, 32))
+    assert "callback" not in function.lower(x).as_text(debug_info=False)
 
 
 @on_ranks("jax", 1)
@@ -171,7 +183,14 @@ def test_along_the_named_axis_of_a_vmap():
 
 @on_ranks("jax", 2, dying=[1])
 def test_a_process_that_dies_gives_the_other_an_error():
-    function, x = mapped(lambda x: all_reduce(x, "mxfp8", AXES), varied(4, 32))
+    # One device each. A second one may wait for the first, which has failed, until the heartbeat
+    # ends its process.
+    mesh, values = jax.sharding.Mesh(jax.devices()[::2], "a"), varied(2, 32)
+    x = jax.make_array_from_callback(
+        values.shape, jax.NamedSharding(mesh, P("a")), values.__getitem__
+    )
+    specs = {"mesh": mesh, "in_specs": P("a"), "out_specs": P()}
+    function = jax.jit(jax.shard_map(lambda x: all_reduce(x, "mxfp8", "a"), **specs))
     jax.block_until_ready(function(x))
     if jax.process_index() == 1:
         time.sleep(0.3)  # So that the other is past what came before.

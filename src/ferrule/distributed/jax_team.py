@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from ferrule.core.errors import Code, Error
-from ferrule.distributed.team import fingerprint
+from ferrule.core.errors import Error
 from ferrule.frameworks.jax.arrays import ADAPTER
-from ferrule.frameworks.jax.manual import vary, varying_axes
+from ferrule.frameworks.jax.manual import varying_axes
 from ferrule.frameworks.jax.sharding import without_gradient
 
 
@@ -31,8 +29,6 @@ class Ranks:
             ) from None
         # The named axis of a vmap serves too, but types know nothing of it.
         self._on_mesh = set(self._axes) <= set(jax.sharding.get_abstract_mesh().manual_axes)
-        #: What the processes agreed on. Every later collective waits for it.
-        self._agreement: Any = None
 
     @property
     def rank(self) -> Any:
@@ -42,18 +38,14 @@ class Ranks:
         return contextlib.nullcontext()
 
     def agree(self, description: str, values: Any = None) -> Any:
-        # One process runs one program on all of its devices.
-        if jax.process_count() > 1 and self._on_mesh and self._agreement is None:
-            self._agreement = self._compare(f"{self._caller} {description}".strip())
-        return None if values is None else jax.lax.pmax(self._after_agreement(values), self._axes)
+        """JAX itself requires one program on all processes, so there is nothing to compare."""
+        return None if values is None else jax.lax.pmax(values, self._axes)
 
     def gather(self, parts: Sequence[Any]) -> list[Any]:
-        parts = [self._after_agreement(part) for part in parts]
         kind = "invarying" if self._on_mesh else "varying"
         return [jax.lax.all_gather(part, self._axes, to=kind) for part in parts]
 
     def exchange(self, parts: Sequence[Any]) -> list[Any]:
-        parts = [self._after_agreement(part) for part in parts]
         return [jax.lax.all_to_all(part, self._axes, 0, 0) for part in parts]
 
     def pad(self, rows: Any, count: int) -> Any:
@@ -79,30 +71,3 @@ class Ranks:
     def without_gradient(self, result: Any, source: Any) -> Any:
         message = f"{self._caller}: it has no gradient; use jax.lax.stop_gradient on x"
         return without_gradient(message, lambda first, _: (first,))(result, source)[0]
-
-    def _compare(self, description: str) -> Any:
-        own = jnp.array(fingerprint(description), jnp.int32)
-        # Typed as varying, so that the maximum is really taken.
-        largest = jax.lax.pmax(vary(own, frozenset(self._axes)), self._axes)
-        refuse = functools.partial(_refuse, self._caller, description)
-        return jax.lax.cond(
-            (largest == own).all(),
-            lambda: jnp.uint8(0),
-            lambda: jax.pure_callback(refuse, jax.ShapeDtypeStruct((), jnp.uint8)),
-        )
-
-    def _after_agreement(self, array: Any) -> Any:
-        """gloo aborts the process, and NCCL hangs, when the sizes in a collective differ."""
-        if self._agreement is None or not array.size:
-            return array
-        # A true dependency: XLA's CPU runtime keeps no order for an optimization barrier.
-        first = (0,) * array.ndim
-        return array.at[first].set(jnp.where(self._agreement == 0, array[first], 0))
-
-
-def _refuse(caller: str, description: str) -> None:
-    raise Error(
-        f"{caller}: the processes disagree on this call; process {jax.process_index()} has "
-        f"{description}",
-        code=Code.FAILED_PRECONDITION,
-    )
