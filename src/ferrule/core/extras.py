@@ -15,7 +15,7 @@ MINIMUM_VERSIONS: Final = {
     "jax": ("jax", "0.10.2"),
     "numpy": ("numpy", "2.0"),
     "paddle": ("paddlepaddle", "3.3"),
-    "tilelang": ("tilelang", "0.1.12"),
+    "tilelang": ("tilelang", "0.1.16"),
     "torch": ("torch", "2.11"),
     "torchao": ("torchao", "0.18"),
     "triton": ("triton", "3.6"),
