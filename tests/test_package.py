@@ -116,7 +116,7 @@ def error_beside(folder, package, version, statement):
         (
             "torchao",
             "0.9.0",
-            "ferrule.quantize(numpy.ones((1, 32), 'f'), 'mxfp8').to_torchao()",
+            "ferrule.Quantized.from_torchao(None)",
             "torchao 0.18",
         ),
     ],

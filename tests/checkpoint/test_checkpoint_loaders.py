@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 from checkpoint_files import RECIPES
+from packaging.version import Version
 from support import missing, need
 
 from ferrule import CheckpointError, checkpoint
@@ -16,6 +17,8 @@ transformers = need("transformers")
 safetensors = need("safetensors.torch")
 need("compressed_tensors")
 
+#: docs/versions.md lists the faults of older versions, and the ways round them that are used here.
+TRANSFORMERS = Version(transformers.__version__)
 CT = "compressed-tensors"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SIZES = {
@@ -75,8 +78,17 @@ def load_model(name, folder):
     config = cls.config_class.from_pretrained(folder)
     if name == "gpt_oss" and hasattr(config, "quantization_config"):
         config.quantization_config["dequantize"] = True  # Or it would download GPU kernels.
+    if Version("5.17") > TRANSFORMERS:
+        config.base_model_tp_plan = config.base_model_ep_plan = None
     model, problems = cls.from_pretrained(folder, config=config, output_loading_info=True)
     assert not any(problems.values()), problems
+    return in_own_dtype(model, name)
+
+
+def in_own_dtype(model, name):
+    dtype = getattr(torch, MODELS[name][1])
+    if Version("5.23") > TRANSFORMERS and dtype != torch.bfloat16:
+        torch.nn.Module.to(model, dtype)
     return model
 
 
@@ -102,7 +114,10 @@ def assert_loads_as_written(name, original, folder):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("name", [*MODELS][:-2])
-def test_the_defaults_give_a_working_model(tmp_path, originals, name, recipe):
+def test_the_defaults_give_a_working_model(request, tmp_path, originals, name, recipe):
+    if Version("5.23") > TRANSFORMERS and name == "t5" and "fp4" in recipe:
+        reason = "transformers initializes T5's weights by a name that packed layers lack"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AttributeError, strict=True))
     report = checkpoint.quantize(originals(name), tmp_path / "out", recipe)
 
     assert_loads_as_written(name, originals(name), tmp_path / "out")
@@ -186,7 +201,8 @@ def test_t5_generates_and_bert_loads_without_its_head(tmp_path, originals):
     sources = (tmp_path / "bert", originals("bert"))
 
     generated = load_model("t5", tmp_path / "t5").generate(TOKENS, min_length=4, max_length=4)
-    states = [transformers.AutoModel.from_pretrained(path)(TOKENS)[0].detach() for path in sources]
+    models = [in_own_dtype(transformers.AutoModel.from_pretrained(p), "bert") for p in sources]
+    states = [model(TOKENS)[0].detach() for model in models]
 
     assert generated.shape == (1, 4)
     assert 0 < distance(*states) < 0.1

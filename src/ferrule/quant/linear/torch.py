@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ferrule.core.tracing import traced_as_constant
+from ferrule.frameworks.torch.tensors import is_exporting
 from ferrule.quant.linear import products
 
 
@@ -33,14 +33,8 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
         return *products.backward(x, w, dy, seed, context.options), *[None] * 5
 
 
-@traced_as_constant
-def _is_exporting() -> bool:
-    """Asked outside the trace, because Dynamo in torch 2.11 answers True under compile too."""
-    return bool(torch.compiler.is_exporting())
-
-
 def product(x: Any, w: Any, seed: Any, options: products.Options) -> Any:
-    if _is_exporting():
+    if is_exporting():
         # A strict export would keep the forward pass under no_grad, and lose gradients silently.
         return products.forward(x, w, options)
     return _Product.apply(x, w, seed, *options)
