@@ -55,7 +55,7 @@ def linear(
         from ferrule.quant.linear.torch import product
     else:
         from ferrule.quant.linear.jax import product
-    matrix = x if len(shape) == 2 else x.reshape(shapes.matrix(shape, -1))
+    matrix = x if len(shape) == 2 else adapter.reshape(x, shapes.matrix(shape, -1))
     y = product(matrix, w, seed, (forward, backward, x_dtype, w_dtype))
     return y if len(shape) == 2 else y.reshape((*shape[:-1], w.shape[0]))
 
