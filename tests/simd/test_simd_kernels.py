@@ -34,7 +34,7 @@ def build(implementation):
         yield
 
 
-def test_the_vectors_match(shared_dir, build):
+def test_the_vectors_match(build):
     cases.check_vectors()
 
 

@@ -32,9 +32,8 @@ def test_results_do_not_depend_on_the_thread_count(threads):
     source = f"""
 import sys
 sys.path += {folders}
-import quant_vectors, simd_cases
-if quant_vectors.load():
-    simd_cases.check_vectors()
+import simd_cases
+simd_cases.check_vectors()
 simd_cases.check_threaded()
 print(cpu.num_threads(), len(workers()) + 1)
 """
