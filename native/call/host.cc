@@ -2,29 +2,13 @@
 
 #include <algorithm>
 
-#include "layout.h"
 #include "memory.h"
 #include "numpy_arrays.h"
 #include "python.h"
+#include "torch_storage.h"
 
 namespace ferrule::call {
 namespace {
-
-// DLPack still describes the whole tensor after its storage was freed or shrunk, as FSDP does.
-bool lies_in_storage(PyObject* tensor, const Value& value) {
-  static PyObject* const kStorage = PyUnicode_InternFromString("untyped_storage");
-  static PyObject* const kOffset = PyUnicode_InternFromString("storage_offset");
-  if (value.shape.empty()) return true;
-  const Ref storage(PyObject_CallMethodObjArgs(tensor, kStorage, nullptr));
-  const Ref offset(storage ? PyObject_CallMethodObjArgs(tensor, kOffset, nullptr) : nullptr);
-  const int64_t items_before = offset ? PyLong_AsLongLong(offset.get()) : -1;
-  if (items_before < 0) return false;
-  const uintptr_t bytes_before = items_before * dtype_row(value.dtype).itemsize;
-  const auto [begin, end] = extent(value);
-  // The storage of a lazy zero tensor has a size, but a null address.
-  return begin != bytes_before &&
-         static_cast<int64_t>(bytes_before + (end - begin)) <= PyObject_Size(storage.get());
-}
 
 bool read_exchanged(const Host& host, PyObject* array, Value& value, Storage& storage) {
   DLTensor tensor{};

@@ -32,11 +32,13 @@ class Gil {
   Gil& operator=(const Gil&) = delete;
   explicit operator bool() const { return held_; }
 
-  // Waits for the holders. Call it with the GIL, at exit.
+  // Call it with the GIL, at exit. Waits for a framework's workers, which the framework will join.
+  // A daemon thread gets a second: it may be in a kernel that never returns.
   static void close();
 
  private:
   bool held_;
+  bool foreign_ = false;
   PyGILState_STATE state_{};
 };
 

@@ -12,12 +12,12 @@ from typing import Any, Final
 
 import jax
 import numpy as np
-from jax.sharding import SingleDeviceSharding
 
 from ferrule.core.operation import Operation, Vjp, bare
 from ferrule.core.plan import dim_names
 from ferrule.core.signature import Scalar
 from ferrule.frameworks.jax.custom_call import Call, emit
+from ferrule.frameworks.jax.sharding import is_sharded
 from ferrule.frameworks.jax.transforms import trace
 
 #: The most functions that a kernel keeps.
@@ -43,7 +43,7 @@ def _with_scalar_operand(call: Call) -> Any:
 def _is_on_one_cpu(array: Any) -> bool:
     return (
         not isinstance(array, jax.core.Tracer)
-        and isinstance(array.sharding, SingleDeviceSharding)
+        and not is_sharded(array)
         and array.device.platform == "cpu"
     )
 

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
-from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
 from ferrule.core.errors import Code, Error
 from ferrule.core.splitting import Rule, Ties
@@ -54,7 +54,9 @@ def may_be_sharded(arrays: Sequence[Any]) -> bool:
 def is_sharded(array: Any) -> bool:
     if isinstance(array, jax.core.Tracer):
         return not _tracing.shards and may_be_sharded([array])
-    return not isinstance(array.sharding, SingleDeviceSharding)
+    if hasattr(jax.sharding, "is_single_device_sharding"):  # JAX 0.12 deprecates the class.
+        return not jax.sharding.is_single_device_sharding(array.sharding)
+    return not isinstance(array.sharding, jax.sharding.SingleDeviceSharding)
 
 
 def sharded_like(array: Any, like: Any) -> Any:

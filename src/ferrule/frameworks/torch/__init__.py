@@ -20,7 +20,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
 from ferrule.core.operation import Operation
-from ferrule.frameworks.torch.operators import dispatch, has_added_kernel, operator_for
+from ferrule.frameworks.torch.operators import OPEN_SLOTS, dispatch, has_added_kernel, operator_for
 from ferrule.frameworks.torch.straight_through import pass_gradient
 from ferrule.frameworks.torch.tensors import (
     ADAPTER,
@@ -81,7 +81,7 @@ def call(operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         or _is_tracing()
         or forward_ad._current_level >= 0
         or profiler._is_profiler_enabled
-        or has_added_kernel(operation)
+        or (operation.name in OPEN_SLOTS and has_added_kernel(operation.name))
     )
     if not observed and _are_plain(args) and (not kwargs or _are_plain(kwargs.values())):
         try:

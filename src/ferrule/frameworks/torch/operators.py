@@ -39,15 +39,16 @@ _OPERATORS: Final[dict[str, tuple[Any, Any]]] = {}
 # torch's own dtype type cannot name all of ours.
 _SCALAR_TYPES: Final = {"int": "SymInt", "dtype": "str"}
 #: Where a program may add a kernel of its own, as `register_kernel` and `register_autocast` do.
-_OPEN_KEYS: Final = functools.reduce(
-    lambda keys, key: keys.add(key),
-    (
-        key
-        for name, key in torch.DispatchKey.__members__.items()
-        if re.fullmatch(r"(Autocast|Autograd)?(CPU|CUDA|HIP|XPU|MPS|PrivateUse1)", name)
+_OPEN_KEYS: Final = (
+    "BackendSelect",
+    *(
+        f"{kind}{device}"
+        for kind in ("", "Autocast")
+        for device in ("CPU", "CUDA", "XPU", "PrivateUse1")
     ),
-    torch.DispatchKeySet(torch.DispatchKey.BackendSelect),
 )
+#: For each operator, how `torch.library` would record those kernels.
+OPEN_SLOTS: Final[dict[str, frozenset[str]]] = {}
 
 
 def _default(parameter: Array | Scalar) -> str | None:
@@ -165,6 +166,10 @@ def _define(operation: Operation) -> tuple[Any, Any]:
         _overload(
             operation, library, "bytes", _in_bytes(operation, run), _in_bytes(operation, fake)
         )
+    spellings = (name, f"{name}.default")
+    OPEN_SLOTS[operation.name] = frozenset(
+        f"{namespace}/{spelling}/{key}" for spelling in spellings for key in _OPEN_KEYS
+    )
     return operator, library
 
 
@@ -209,10 +214,13 @@ def operator_for(operation: Operation) -> Any:
     return _OPERATORS[operation.name][0]
 
 
-def has_added_kernel(operation: Operation) -> bool:
-    """Whether the program gave the operator a kernel or a rule, which only the dispatcher runs."""
-    defined = _OPERATORS.get(operation.name)
-    return defined is not None and defined[0].has_kernel_for_any_dispatch_key(_OPEN_KEYS)
+def has_added_kernel(name: str) -> bool:
+    """Whether the program gave the operator a kernel or a rule, which only the dispatcher runs.
+
+    Asking the dispatcher would take half as long as the call itself.
+    """
+    registered = getattr(torch.library, "_impls", None)
+    return registered is None or not OPEN_SLOTS[name].isdisjoint(registered)
 
 
 def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[None]:
