@@ -81,8 +81,9 @@ def test_a_tensor_without_its_memory_is_refused(call, how):
     [
         copy,
         lambda x: ferrule.quantize(x, "mxfp8", "colwise"),
+        lambda x: ferrule.linear(x, ones(), "mxfp8"),
     ],
-    ids=["kernel", "quantize"],
+    ids=["kernel", "quantize", "linear"],
 )
 def test_one_that_would_be_copied_first_is_refused(call):
     x = ones(33, SIDE, SIDE)[1:].transpose(0, 1)
