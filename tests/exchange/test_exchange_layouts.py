@@ -276,7 +276,7 @@ def deleted_array():
         (lambda: np.zeros((1,) * 10), "the rank is 10, and at most 9 in paddle"),
         (lambda: need("torch").ones(2).to_sparse(), "sparse"),
         (lambda: need("torch").ones(2, device="meta"), "meta tensor has no memory"),
-        (lambda: need("jax").random.key(0), "PRNGKeyArray"),
+        (lambda: need("jax").random.key(0), "PRNGKeyArray|key<fry>"),
         (deleted_array, "deleted"),
     ],
 )
