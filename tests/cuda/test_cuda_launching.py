@@ -2,7 +2,9 @@
 
 import ctypes
 import dataclasses
+import gc
 import struct
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -233,3 +235,17 @@ def test_much_shared_memory_is_asked_for(driver, monkeypatch):
     samples.scaling()(put(VALUES, INTERPRETER), 1.0)
     assert driver.events[2].name == "cuFuncSetAttribute" and driver.events[2].values[1] == 60_000
     assert driver.launches[0].shared_bytes == 60_000
+
+
+def test_a_replaced_triton_kernel_is_freed(driver):
+    def source():
+        values = {"size": "x.size", "BLOCK": 512}
+        return ferrule.triton(samples.scale, grid="cdiv(size, BLOCK)", values=values)
+
+    kernel = samples.scaling()
+    old = weakref.ref(kernel.implement(source(), "cuda"))
+    kernel(put(VALUES, SM_90), 2.0)
+    kernel.implement(source(), "cuda")
+    gc.collect()
+    assert old() is None
+    np.testing.assert_array_equal(kernel(put(VALUES, SM_90), 2.0).numpy(), VALUES * 2)
