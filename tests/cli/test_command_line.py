@@ -166,12 +166,14 @@ def test_the_demo_keeps_its_models_only_when_asked(tmp_path):
 
 def test_dtypes_agree_with_the_library():
     need("torch")
-    rows = document("dtypes")
+    rows, holders = document("dtypes"), (need("numpy"), need("ml_dtypes"))
 
     assert [row["name"] for row in rows] == [element.name for element in DTYPES]
     for row, element in zip(rows, DTYPES, strict=True):
         for system in {*SYSTEMS} - {"paddle"}:
             found = element.to(system, default=None)
+            if system in ("numpy", "jax") and not any(hasattr(m, element.name) for m in holders):
+                continue  # The command lists it without an import, and this ml_dtypes is older.
             if found is not None and system in ("numpy", "torch", "jax", "tvm"):
                 found = str(found).removeprefix("torch.")
             assert row[system] == ([*found] if system == "dlpack" else found)

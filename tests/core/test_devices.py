@@ -131,7 +131,7 @@ def test_a_tracer_has_no_device():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: device("tpu:0"), "the device type tpu is not supported"),
+        (lambda: device("hpu:0"), "the device type hpu is not supported"),
         (lambda: device(need("torch").device("meta")), "the device type meta is not supported"),
         (lambda: device("cuda:-1"), "written like cpu or cuda:1"),
         (lambda: device((5, 0)), "DLPack device type 5 is unknown"),

@@ -18,7 +18,7 @@ SYSTEMS: Final = ("dlpack", "torch", "jax", "paddle", "tvm")
 DLPACK_TYPES: Final = {
     "cpu": 1, "cuda": 2, "cuda_host": 3, "opencl": 4, "vulkan": 7, "metal": 8, "vpi": 9,
     "rocm": 10, "rocm_host": 11, "ext_dev": 12, "cuda_managed": 13, "oneapi": 14,
-    "webgpu": 15, "hexagon": 16, "maia": 17, "trn": 18,
+    "webgpu": 15, "hexagon": 16, "maia": 17, "trn": 18, "tpu": 19, "tpu_host": 20, "ascend": 21,
 }  # fmt: skip
 _BY_NUMBER: Final = {number: name for name, number in DLPACK_TYPES.items()}
 #: Paddle has these, and DLPack has no number for them.
