@@ -50,7 +50,7 @@ def race(commands, out, rounds):
 def small(options, scratch):
     out, model = scratch / "out", checkpoint_rival.MODEL
     # Both get the same files, and llm-compressor is spared asking the hub about them.
-    script = f"from ferrule.checkpoint.hub import fetch; print(fetch({model!r}).folder)"
+    script = f"from ferrule.checkpoint.files.hub import fetch; print(fetch({model!r}).folder)"
     folder = subprocess.check_output([sys.executable, "-c", script], text=True).strip()
 
     def rows(recipe):

@@ -21,7 +21,7 @@ from timing import print_table, verdict
 from torch.nn.functional import kl_div
 
 import ferrule
-from ferrule.checkpoint.formats import RECIPES, RULES
+from ferrule.checkpoint.conversion.defaults import NAMED_FORMATS, RULES
 
 WINDOW = 512
 
@@ -74,7 +74,7 @@ def rows(recipe, options, original, measure):
             subprocess.run(command, check=True, capture_output=True)
             theirs = measure(folder)
             yield recipe, "llm-compressor", "", f"{theirs.mean():.5f}", "", ""
-        rules = RULES.get(RECIPES[recipe], (None,))
+        rules = RULES[NAMED_FORMATS[recipe]] or (None,)
         for rule in rules[: 1 if options.quick else None]:
             report = ferrule.checkpoint.quantize(
                 original, folder, recipe, rule=rule, overwrite=True
@@ -94,7 +94,7 @@ def rows(recipe, options, original, measure):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rival", metavar="PYTHON", help="a Python that has llmcompressor")
-    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=[*RECIPES])
+    parser.add_argument("--recipes", nargs="+", choices=NAMED_FORMATS, default=[*NAMED_FORMATS])
     parser.add_argument("--quick", action="store_true", help="two passages, default rules")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()

@@ -7,7 +7,6 @@ the input twice where the recipe needs the tensor's maximum first. Every output 
 import argparse
 import functools
 import importlib.util
-from dataclasses import dataclass
 from pathlib import Path
 
 import ml_dtypes
@@ -16,16 +15,14 @@ from timing import best_times, machine, print_table, verdict
 
 import ferrule
 from ferrule import recipes
-from ferrule.quant import cpu
-from ferrule.quant.recipes import PRESETS, key_of, scheme_of
-from ferrule.quant.scheme import E2M1, Scheme
+from ferrule.core import cpu
 
 RECIPES = {
     "cast-e4m3": recipes.Cast("e4m3"),
     "cast-e2m1": recipes.Cast("e2m1"),
     "delayed": recipes.Delayed("e4m3"),
     "fp8-1x128": recipes.Blockwise("e4m3"),
-    **PRESETS,
+    **recipes.PRESETS,
     "mxfp8-e5m2": recipes.MX("e5m2"),
     "mxfp6-e3m2": recipes.MX("e3m2"),
     "nvfp4-16x16": recipes.NVFP4((16, 16)),
@@ -35,31 +32,24 @@ SEARCHES = {"mxfp4": recipes.MX("e2m1", "search"), "nvfp4": recipes.NVFP4(rule="
 SPEEDUPS = {"mxfp8": 4, "mxfp4": 12, "nvfp4": 12}
 LAYOUTS = ("rowwise", "colwise", "both")
 PARTS = ("limits", "torchao", "sizes")
-
-
-@dataclass(frozen=True)
-class NarrowingLimit:
-    scheme: Scheme
-
-
-@dataclass(frozen=True)
-class WideningLimit:
-    scheme: Scheme
+VECTOR_FLAGS = {
+    "avx512": "-DVECTOR_BYTES=64 -mavx512f -mavx512bw",
+    "avx2": "-DVECTOR_BYTES=32 -mavx2 -mtune=haswell",
+}
 
 
 @functools.cache
-def limit_kernel(variant, outputs=1):
-    scheme = variant.scheme
-    name = f"limit::{type(variant).__name__}_{scheme.kind}_{scheme.element}_{outputs}"
-    codes = f"uint8[m, n / {2 if scheme.element == E2M1 else 1}]"
-    if isinstance(variant, WideningLimit):
-        signature = f"{name}(codes: {scheme.element}[m, n]) -> (y: bfloat16[m, n])"
-    else:
-        results = ", ".join(f"codes{i}: {codes}" for i in range(outputs))
-        signature = f"{name}(x: bfloat16[m, n]) -> ({results})"
-    kernel = ferrule.kernel(signature)
-    spec = cpu.spec_of(variant, {"T": ferrule.dtype("bfloat16")}, cpu.isa())
-    kernel.implement(cpu.function_of(spec, name))
+def limit_kernel(function, element):
+    """A loop of limits.cc, built for the instruction set that the kernels use."""
+    codes = f"uint8[m, n / {2 if element.bits == 4 else 1}]"
+    rest = {
+        "narrow": f"(x: bfloat16[m, n], reads_twice: bool) -> (codes: {codes})",
+        "narrow_twice": f"(x: bfloat16[m, n], reads_twice: bool) -> (a: {codes}, b: {codes})",
+        "widen": f"(codes: {element}[m, n]) -> (y: bfloat16[m, n])",
+    }[function]
+    kernel = ferrule.kernel(f"limit::{function}_{element}{rest}")
+    flags = VECTOR_FLAGS.get(cpu.isa(), "-DVECTOR_BYTES=16").split()
+    kernel.implement(ferrule.cpp(Path(__file__).with_name("limits.cc"), function, flags=flags))
     return kernel
 
 
@@ -82,15 +72,16 @@ def milliseconds(seconds):
 def limit_rows(x, arguments):
     wide = cpu.isa() == "avx512"
     for name in arguments.recipes:
-        scheme = scheme_of(key_of(RECIPES[name]))
+        format, rule = RECIPES[name]._format, RECIPES[name]._rule
+        reads_twice = format.needs_amax and not rule.is_delayed
         for layout in arguments.layouts:
             target = (0.7 if wide else 0.5) if layout == "rowwise" else (0.5 if wide else 0.35)
-            options = {"scale_layout": arguments.scale_layout} if scheme.has_byte_scales else {}
+            options = {"scale_layout": arguments.scale_layout} if format.has_byte_scales else {}
             ours = quantizer(x, RECIPES[name], layout, **options)
-            narrow = limit_kernel(NarrowingLimit(scheme), 2 if layout == "both" else 1)
-            pairs = {"quantize": (ours, functools.partial(narrow, x))}
+            narrow = limit_kernel("narrow_twice" if layout == "both" else "narrow", format.element)
+            pairs = {"quantize": (ours, functools.partial(narrow, x, reads_twice))}
             if layout != "both":
-                q, widen = ours(), limit_kernel(WideningLimit(scheme))
+                q, widen = ours(), limit_kernel("widen", format.element)
                 pairs["dequantize"] = (q.dequantize, functools.partial(widen, q.data))
             for step, (job, limit) in pairs.items():
                 times = best_times({"ours": job, "limit": limit}, arguments.rounds)

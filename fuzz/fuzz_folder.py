@@ -11,15 +11,15 @@ from pathlib import Path
 from harness import fuzz
 
 from ferrule import CheckpointError, checkpoint
-from ferrule.checkpoint import audit
-from ferrule.checkpoint.header import Stored, lay_out
-from ferrule.checkpoint.model import Model
+from ferrule.checkpoint.checking import metadata
+from ferrule.checkpoint.dialects.model import Model
+from ferrule.checkpoint.files.safetensors import TensorInfo, lay_out
 from ferrule.core.dtypes import dtype
 
 MODULE = "model.layers.0.mlp.up_proj"
 SHARDS = {
-    "model-00001-of-00002.safetensors": Stored(f"{MODULE}.weight", dtype("e4m3"), (2, 32)),
-    "model-00002-of-00002.safetensors": Stored(f"{MODULE}.weight_scale", dtype("f32"), (1, 1)),
+    "model-00001-of-00002.safetensors": TensorInfo(f"{MODULE}.weight", dtype("e4m3"), (2, 32)),
+    "model-00002-of-00002.safetensors": TensorInfo(f"{MODULE}.weight_scale", dtype("f32"), (1, 1)),
 }
 INDEX = {"weight_map": {tensor.name: file for file, tensor in SHARDS.items()}}
 WEIGHTS = {"num_bits": 8, "type": "float", "strategy": "block", "block_structure": [128, 128]}
@@ -73,7 +73,7 @@ def target(data):
     with contextlib.suppress(CheckpointError):
         model = Model(FOLDER)
         assert all(shard.path.resolve().parent == FOLDER.resolve() for shard in model.source.shards)
-        audit.all_findings(model)
+        metadata.all_findings(model)
         checkpoint.convert(FOLDER, FOLDER.with_name("out"), "compressed-tensors", dry_run=True)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from harness import fuzz
 
 from ferrule import CheckpointError
-from ferrule.checkpoint.header import lay_out, parse_shard
+from ferrule.checkpoint.files.safetensors import lay_out, parse_shard
 
 BODY_BYTES = 24
 SEEDS = [

@@ -2,9 +2,9 @@
 
 from harness import fuzz
 
-import ferrule.core.parser  # noqa: F401 (loaded now, so that it is instrumented)
+import ferrule.signature.parser  # noqa: F401 (loaded now, so that it is instrumented)
 from ferrule import SignatureError
-from ferrule.core.signature import parse
+from ferrule.signature.parser import parse
 
 SEEDS = [
     b"demo::norm(x: T[..., n], w: T[n]?, eps: float = 1e-6) -> (y: T[..., n]) "

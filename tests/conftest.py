@@ -2,7 +2,10 @@ import os
 import tempfile
 
 import pytest
-from support import SHARED
+
+from tests.support import SHARED
+
+pytest_plugins = ["tests.cuda.fixtures", "tests.sources.fixtures"]
 
 # Compiled kernels go to a folder of this run, so that no test depends on an earlier one.
 _CACHE = tempfile.TemporaryDirectory(prefix="ferrule-tests-")

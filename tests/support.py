@@ -29,7 +29,7 @@ def need(module):
         return missing(module)
 
 
-def run_python(source, *, env=None, cwd=None, timeout=300):
+def run_python(source, *, env=None, cwd=ROOT, timeout=300):
     """Runs `source` in a new interpreter, which must exit cleanly, and returns what it printed."""
     done = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(source)],

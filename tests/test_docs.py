@@ -4,7 +4,8 @@ import importlib.util
 import re
 
 import pytest
-from support import ROOT, missing, run_python
+
+from tests.support import ROOT, missing, run_python
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

@@ -12,10 +12,10 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
-from support import ROOT, missing, need, run_python
 
 import ferrule
 from ferrule.core.extras import MINIMUM_VERSIONS
+from tests.support import ROOT, missing, need, run_python
 
 HEAVY = {"torch", "jax", "jaxlib", "paddle", "tvm_ffi", "ml_dtypes", "triton", "rich"}
 

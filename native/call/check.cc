@@ -1,4 +1,4 @@
-// The checks before a kernel runs. ferrule/core/binding.py states the same rules with words.
+// The checks before a kernel runs. signature/binding.py states the same rules with words.
 #include <algorithm>
 
 #include "plan.h"

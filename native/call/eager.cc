@@ -43,7 +43,7 @@ bool read_scalar(Kind kind, PyObject* object, Value& value) {
 
 class EagerCall {
  public:
-  EagerCall(Plan& plan, const Host& host) : plan_(plan), host_(host) {}
+  EagerCall(Plan& plan, const ArrayBridge& bridge) : plan_(plan), bridge_(bridge) {}
   EagerCall(const EagerCall&) = delete;
   EagerCall& operator=(const EagerCall&) = delete;
   ~EagerCall() {
@@ -63,7 +63,7 @@ class EagerCall {
     }
     frame_.stream = nullptr;
     const auto [type, index] = frame_.device;
-    if (type != kDLCPU && host_.exchange->current_work_stream(type, index, &frame_.stream) != 0) {
+    if (type != kDLCPU && bridge_.exchange->current_work_stream(type, index, &frame_.stream) != 0) {
       return nullptr;
     }
     Failure failure;
@@ -92,7 +92,7 @@ class EagerCall {
       if (parameter.kind != Kind::kArray) {
         if (!read_scalar(parameter.kind, object, value)) return false;
       } else if (object != Py_None || !parameter.optional) {
-        if (!read_array(host_, object, value, storage_[i])) return false;
+        if (!read_array(bridge_, object, value, storage_[i])) return false;
       }
       if (parameter.mut) written_ |= 1u << i;
     }
@@ -109,7 +109,7 @@ class EagerCall {
       if (!given || plan_.parameters[i].scratch) continue;
       if (taken == available) return false;
       PyObject* array = several ? PyTuple_GetItem(out, taken) : out;
-      if (!read_array(host_, array, frame_.values[i], storage_[i])) return false;
+      if (!read_array(bridge_, array, frame_.values[i], storage_[i])) return false;
       written_ |= 1u << i;
       ++taken;
     }
@@ -171,10 +171,10 @@ class EagerCall {
         if (!parameter.strided) value.set_contiguous_strides();
         continue;
       }
-      if (!keep(PyObject_CallFunctionObjArgs(host_.copy, value.owner, nullptr), value))
+      if (!keep(PyObject_CallFunctionObjArgs(bridge_.copy, value.owner, nullptr), value))
         return false;
       Value copy;
-      if (!read_array(host_, value.owner, copy, storage_[i]) ||
+      if (!read_array(bridge_, value.owner, copy, storage_[i]) ||
           (!unpacked && !is_contiguous(copy))) {
         raise({"ferrule.INTERNAL", "the copy of " + parameter.name + " is not contiguous", ""});
         return false;
@@ -192,7 +192,7 @@ class EagerCall {
     for (int i = plan_.input_count; i < plan_.count(); ++i) {
       Value& value = frame_.values[i];
       if (value.present) continue;
-      if (!keep(allocate_array(host_, value), value)) {
+      if (!keep(allocate_array(bridge_, value), value)) {
         if (PyErr_ExceptionMatches(PyExc_MemoryError)) {
           PyErr_Clear();
           const std::string bytes = std::to_string(value.set_contiguous_strides());
@@ -236,7 +236,7 @@ class EagerCall {
   }
 
   Plan& plan_;
-  const Host& host_;
+  const ArrayBridge& bridge_;
   Frame frame_;
   Storage storage_[kMaxNames];
   uint32_t written_ = 0;  // The caller's arrays that the kernel writes, a bit each.
@@ -246,8 +246,8 @@ class EagerCall {
 
 }  // namespace
 
-PyObject* call_eagerly(Plan& plan, const Host& host, PyObject* args, PyObject* kwargs) {
-  return EagerCall(plan, host).run(args, kwargs);
+PyObject* call_eagerly(Plan& plan, const ArrayBridge& bridge, PyObject* args, PyObject* kwargs) {
+  return EagerCall(plan, bridge).run(args, kwargs);
 }
 
 }  // namespace ferrule::call

@@ -1,6 +1,6 @@
 // ferrule._native. Only ferrule/core and ferrule/frameworks use it.
+#include "bridge.h"
 #include "dlpack_capsules.h"
-#include "host.h"
 #include "invoke.h"
 #include "numpy_arrays.h"
 #include "plan.h"
@@ -91,7 +91,7 @@ PyObject* close(PyObject*, PyObject*) {
 
 PyMethodDef methods[] = {
     {"configure", configure, METH_VARARGS, "Takes the dtype and error tables."},
-    {"make_host", make_host, METH_VARARGS, "Describes a framework to the eager call."},
+    {"make_bridge", make_bridge, METH_VARARGS, "Describes a framework to the eager call."},
     {"function_from_symbol", function_from_symbol, METH_O, "Wraps a TVM FFI safe-call symbol."},
     {"function_from_handle", function_from_handle, METH_O, "Shares a TVM FFI function object."},
     {"xla_handlers", xla_handlers, METH_NOARGS, "The XLA FFI handlers, by platform."},

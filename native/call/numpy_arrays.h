@@ -1,7 +1,7 @@
 // NumPy arrays through NumPy's own C API: DLPack and the buffer protocol know none of ml_dtypes.
 #pragma once
 
-#include "host.h"
+#include "bridge.h"
 
 namespace ferrule::call {
 

@@ -101,15 +101,15 @@ PyObject* plan_publish(PyObject* self, PyObject*) {
   });
 }
 
-// call(host, args, kwargs)
+// call(bridge, args, kwargs)
 PyObject* plan_call(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   if (count != 3 || !PyTuple_Check(args[1]) || (args[2] != Py_None && !PyDict_Check(args[2]))) {
-    return PyErr_Format(PyExc_TypeError, "call takes a host, a tuple, and a dict or None");
+    return PyErr_Format(PyExc_TypeError, "call takes a bridge, a tuple, and a dict or None");
   }
-  const auto* host = static_cast<Host*>(PyCapsule_GetPointer(args[0], kHostCapsule));
-  if (host == nullptr) return nullptr;
+  const auto* bridge = static_cast<ArrayBridge*>(PyCapsule_GetPointer(args[0], kBridgeCapsule));
+  if (bridge == nullptr) return nullptr;
   return guarded([&] {
-    return call_eagerly(plan_of(self), *host, args[1], args[2] == Py_None ? nullptr : args[2]);
+    return call_eagerly(plan_of(self), *bridge, args[1], args[2] == Py_None ? nullptr : args[2]);
   });
 }
 

@@ -1,4 +1,4 @@
-// A signature as numbers, and one call of it. ferrule/core/plan.py produces the numbers.
+// A signature as numbers, and one call of it. signature/lowering.py produces the numbers.
 #pragma once
 
 #include <Python.h>

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "../cpu/float_mode.h"
+#include "../cpu/runtime/float_mode.h"
 #include "invoke.h"
 #include "memory.h"
 #include "python.h"

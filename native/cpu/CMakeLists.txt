@@ -1,6 +1,5 @@
-add_library(ferrule_cpu MODULE
-  dequantize.cc exports.cc limits.cc pool.cc quantize.cc reductions.cc run.cc scale_grid.cc
-  tensor_scales.cc)
+file(GLOB sources CONFIGURE_DEPENDS runtime/*.cc ops/*.cc)
+add_library(ferrule_cpu MODULE ${sources})
 target_link_libraries(ferrule_cpu PRIVATE ferrule_base)
 # The pool's threads run this code until the process ends.
 target_link_options(ferrule_cpu PRIVATE LINKER:-z,nodelete)

@@ -6,7 +6,7 @@
 #ifndef FERRULE_CPU_PRIMITIVES_H_
 #define FERRULE_CPU_PRIMITIVES_H_
 
-#include "spec.h"
+#include "formats.h"
 
 namespace ferrule::cpu {
 
@@ -16,7 +16,7 @@ constexpr int64_t kSlack = 64;
 
 // What is needed soon, and is prefetched while a rectangle is read: for byte i of row r, the one at
 // address + r * pitch + (i >> shift). Any address is harmless.
-struct Later {
+struct Prefetch {
   uintptr_t address;
   int64_t pitch;
   int shift;
@@ -26,7 +26,7 @@ struct Later {
 struct Source {
   const char* data;
   int64_t pitch, rows, count;
-  Later later;
+  Prefetch prefetch;
 };
 
 struct Target {
@@ -35,13 +35,13 @@ struct Target {
 };
 
 // What a set of factors allows for bfloat16: nothing, or 16-bit arithmetic without or with tables.
-enum class Shortcut { kNone, kPowers, kTables };
+enum class FastPath { kNone, kPowers, kTables };
 
 // Element i of row r takes entry r * pitch + (i >> shift). `shift` is kPerElement, or at least 4.
 struct Factors {
   const float* values;
   // These three are what `Prepare` made of the values.
-  Shortcut shortcut;
+  FastPath fast_path;
   const uint16_t* offsets;  // Unless `shift` is kPerElement, each is there twice.
   const uint64_t* tables;
   int shift;
@@ -61,13 +61,13 @@ struct Coding {
   bool packed;  // Two codes to a byte, the first in the low nibble.
 };
 
-// As `Measurement` in error.py.
+// The result of the operation `measure`.
 struct Sums {
   double signal, noise, worst, skipped;
 };
 
-// For one wide type. Maxima skip NaN.
-struct WidePrimitives {
+// For one float type. Maxima skip NaN.
+struct TypedLoops {
   float (*amax)(const void* x, int64_t count);
   // One per `block` neighbours: 16, 32 or 128. The last block may be partial.
   void (*block_maxima)(const void* x, int64_t count, int block, float* maxima);
@@ -87,14 +87,17 @@ struct WidePrimitives {
   void (*widen)(const void* x, int64_t count, float* y);
 };
 
-using Prepare = Shortcut (*)(const Element&, const float* factors, int64_t count, bool per_element,
+using Prepare = FastPath (*)(const Element&, const float* factors, int64_t count, bool per_element,
                              uint16_t* offsets, uint64_t* tables);
 
 // The tallest rectangle that `transpose` takes.
 constexpr int64_t kMaxTransposeRows = 512;
 
+// The search for float32 scales tries the significands of bfloat16, for several blocks at once.
+constexpr int kSignificands = 128, kPricedAtOnce = 4;
+
 struct Primitives {
-  WidePrimitives wide[3];  // In the order of Wide.
+  TypedLoops typed[3];  // In the order of FloatType.
 
   // A scale is held in 32 bits: a byte code, or the bits of a float32.
   void (*choose_scales)(const Scaling&, const float* maxima, int64_t count, uint32_t* scales,
@@ -118,11 +121,11 @@ struct Primitives {
   // skipped become zeros.
   Sums (*measure)(float* x, float* y, int64_t count);
 
-  // The benchmark's limits. `bytes` is that of the wide array, `ratio` is 2 or 4, and `second` may
-  // be null.
-  uint8_t (*limit_read)(const char* wide, int64_t bytes);
-  void (*limit_narrow)(const char* wide, int64_t bytes, int ratio, char* first, char* second);
-  void (*limit_widen)(const char* narrow, int64_t bytes, int ratio, char* wide);
+  // to[i] = entries[(first + i) / width], for `count` elements.
+  void (*repeat)(const float* entries, int64_t width, int64_t first, int64_t count, float* to);
+  void (*divide)(float* values, const float* divisors, int64_t count);
+  // The product of kPricedAtOnce rows of shares and the square table, all kSignificands wide.
+  void (*candidate_errors)(const float* shares, const float* table, float* errors);
 };
 
 extern const Primitives kAvx512, kAvx2, kNeon, kPortable;

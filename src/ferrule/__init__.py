@@ -3,6 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
+from ferrule.core import version as _version
 from ferrule.core.devices import Backend, Device, backend, device
 from ferrule.core.dtypes import DType, dtype
 from ferrule.core.errors import (
@@ -21,18 +22,19 @@ if _typing.TYPE_CHECKING:
     from ferrule import checkpoint, cuda, distributed, recipes, testing
     from ferrule.cuda.errors import CudaError, NcclError
     from ferrule.frameworks.exchange import to
-    from ferrule.kernels.cpp import cpp
-    from ferrule.kernels.iree import iree
-    from ferrule.kernels.library import load
-    from ferrule.kernels.tilelang import tilelang
-    from ferrule.kernels.triton import triton
-    from ferrule.quant.form import Layout, scale_shape
-    from ferrule.quant.linear import linear
+    from ferrule.quant.ops.amax import amax
+    from ferrule.quant.ops.linear import linear
+    from ferrule.quant.ops.quantize import fake_quantize, quantize
     from ferrule.quant.quantized import Quantized, dequantize
-    from ferrule.quant.quantizing import amax, fake_quantize, quantize
+    from ferrule.quant.spec import scale_shape
+    from ferrule.quant.storage import Layout
+    from ferrule.sources.cpp.function import cpp
+    from ferrule.sources.iree.function import iree
+    from ferrule.sources.library.loading import load
+    from ferrule.sources.tilelang.program import tilelang
+    from ferrule.sources.triton.implementation import triton
 
-__version__ = "0.1.0"
-
+__version__ = _version.VERSION
 __all__ = [
     "Backend",
     "CheckpointError",
@@ -77,36 +79,41 @@ __all__ = [
 
 #: Public names that are imported on first use, and their modules. A submodule names itself.
 _LAZY: dict[str, str] = {
-    "linear": "ferrule.quant.linear",
-    "Layout": "ferrule.quant.form",
-    "scale_shape": "ferrule.quant.form",
+    "linear": "ferrule.quant.ops.linear",
+    "Layout": "ferrule.quant.storage",
+    "scale_shape": "ferrule.quant.spec",
     "Quantized": "ferrule.quant.quantized",
     "dequantize": "ferrule.quant.quantized",
-    "amax": "ferrule.quant.quantizing",
-    "fake_quantize": "ferrule.quant.quantizing",
-    "quantize": "ferrule.quant.quantizing",
+    "amax": "ferrule.quant.ops.amax",
+    "fake_quantize": "ferrule.quant.ops.quantize",
+    "quantize": "ferrule.quant.ops.quantize",
     "checkpoint": "ferrule.checkpoint",
     "recipes": "ferrule.recipes",
     "cuda": "ferrule.cuda",
     "distributed": "ferrule.distributed",
     "CudaError": "ferrule.cuda.errors",
     "NcclError": "ferrule.cuda.errors",
-    "triton": "ferrule.kernels.triton",
+    "triton": "ferrule.sources.triton.implementation",
     "testing": "ferrule.testing",
-    "iree": "ferrule.kernels.iree",
-    "tilelang": "ferrule.kernels.tilelang",
-    "cpp": "ferrule.kernels.cpp",
-    "load": "ferrule.kernels.library",
+    "iree": "ferrule.sources.iree.function",
+    "tilelang": "ferrule.sources.tilelang.program",
+    "cpp": "ferrule.sources.cpp.function",
+    "load": "ferrule.sources.library.loading",
     "to": "ferrule.frameworks.exchange",
 }
 
 
-def __getattr__(name: str) -> _typing.Any:
+def _import_lazily(name: str) -> _typing.Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'ferrule' has no attribute {name!r}")
     module = _importlib.import_module(_LAZY[name])
     value = globals()[name] = module if _LAZY[name] == f"ferrule.{name}" else getattr(module, name)
     return value
+
+
+# Hidden from type checkers, which would otherwise accept any misspelt name.
+if not _typing.TYPE_CHECKING:
+    __getattr__ = _import_lazily
 
 
 def __dir__() -> list[str]:

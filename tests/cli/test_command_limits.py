@@ -8,10 +8,10 @@ import sys
 import threading
 
 import pytest
-from test_command_line import run
 
 from ferrule import checkpoint
-from ferrule.checkpoint.sample import write_sample
+from ferrule.checkpoint.model.sample import write_sample
+from tests.cli.test_command_line import run
 
 QUANTIZE = "ferrule quantize model out --recipe fp8 --ignore nothing"
 WARNING = "warning: --ignore nothing matches no tensor\n"

@@ -11,12 +11,12 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from support import ROOT, need, run_python
 
 import ferrule
-from ferrule.checkpoint.sample import write_sample
+from ferrule.checkpoint.model.sample import write_sample
 from ferrule.cli import app
 from ferrule.core.dtypes import DTYPES, SYSTEMS
+from tests.support import ROOT, need, run_python
 
 
 def run(*arguments, status=0):

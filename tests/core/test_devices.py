@@ -5,11 +5,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import need
 
 import ferrule
 from ferrule import Code, Device, DeviceError, backend, device
 from ferrule.core.native import TVM_FFI_FOLDER
+from tests.support import need
 
 
 def dlpack_numbers():

@@ -9,11 +9,11 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
-from support import need
 
 import ferrule
 from ferrule import DType, dtype
 from ferrule.core.dtypes import SYSTEMS
+from tests.support import need
 
 PACKAGES = {"tvm": "tvm_ffi", "torch": "torch", "jax": "jax", "paddle": "paddle"}
 

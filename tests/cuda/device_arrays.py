@@ -4,20 +4,21 @@ It speaks DLPack's C exchange API, as PyTorch does, so calls take the same nativ
 """
 
 import ctypes
-import sys
 import weakref
 from ctypes import CFUNCTYPE, POINTER, c_int, c_int32, c_int64, c_uint32, c_void_p, py_object
 
 import numpy as np
 
-from ferrule.core import adapters
+from ferrule.core import frameworks
 from ferrule.core.devices import Device
 from ferrule.core.dtypes import DTYPES, lanes
-from ferrule.core.native import make_host
-from ferrule.core.raw import RawArray
-from ferrule.frameworks import raw
+from ferrule.core.memory import RawArray
+from ferrule.core.native import make_bridge
+from ferrule.frameworks.raw.adapter import ADAPTER as RAW
+from ferrule.kernels.adapter import Adapter
+from ferrule.kernels.dispatch import Dispatcher
+from ferrule.signature.binding import ArraySpec
 
-name = "stand-in"
 #: The current stream of each device.
 streams = {}
 _CUDA = 2
@@ -79,7 +80,7 @@ class DeviceArray:
         return self.viewed(RawArray(self.host.bits[where], self.dtype))
 
     def reshape(self, shape):
-        return self.viewed(raw.reshape(self.host, shape))
+        return self.viewed(RAW.reshape(self.host, shape))
 
     def clone(self):
         return put(self.host, self.index)
@@ -88,7 +89,7 @@ class DeviceArray:
         return self.host.bits.flags.c_contiguous
 
     def numpy(self):
-        return raw.to_numpy(self.host)
+        return RAW.to_numpy(self.host)
 
 
 def empty(shape, dtype, _device_type, index):
@@ -104,7 +105,7 @@ def empty(shape, dtype, _device_type, index):
 
 def put(array, index):
     """A copy of a NumPy array or a RawArray on a device."""
-    host = array if isinstance(array, RawArray) else raw.from_numpy(np.asarray(array))
+    host = array if isinstance(array, RawArray) else RAW.from_numpy(np.asarray(array))
     made = empty(host.bits.shape, host.dtype, _CUDA, index)
     made.host.bits[...] = host.bits.view(made.host.bits.dtype)
     return made
@@ -115,31 +116,28 @@ def regions():
     return [(block.ctypes.data, block.size) for block in _blocks.values()]
 
 
-# The adapter.
-_SELF = sys.modules[__name__]
-adapters._NAME_OF_CLASS[DeviceArray] = name
-setattr(adapters._LOADED, name, _SELF)
-_HOST = make_host(DeviceArray, holds=DTYPES, copy=DeviceArray.clone, allocate=empty)
-stop_gradient = raw.stop_gradient
-to_numpy = DeviceArray.numpy
-reshape = DeviceArray.reshape
+class StandInAdapter(Adapter):
+    name = "stand-in"
+    to_numpy = staticmethod(DeviceArray.numpy)
+    reshape = staticmethod(DeviceArray.reshape)
+    copy = staticmethod(DeviceArray.clone)
+    is_contiguous = staticmethod(DeviceArray.is_contiguous)
+
+    def describe(self, array):
+        return ArraySpec(array.dtype, array.shape, Device("cuda", array.index))
+
+    def call(self, kernel, args, kwargs):
+        return _DISPATCH.run(kernel, *_DISPATCH.arrange(kernel, args, kwargs))
+
+    def bitcast(self, array, dtype):
+        return array.viewed(RAW.bitcast(array.host, dtype))
+
+    def from_numpy(self, array, like=None):
+        return put(array, like.index)
 
 
-def describe(array):
-    return adapters.ArraySpec(array.dtype, array.shape, Device("cuda", array.index))
-
-
-def call(operation, args, kwargs):
-    return operation.run(_SELF, _HOST, *operation.arrange(_SELF, args, kwargs))
-
-
-def transpose(array, axes):
-    return array.viewed(raw.transpose(array.host, axes))
-
-
-def bitcast(array, dtype):
-    return array.viewed(raw.bitcast(array.host, dtype))
-
-
-def from_numpy(array, like):
-    return put(array, like.index)
+ADAPTER = StandInAdapter()
+_BRIDGE = make_bridge(DeviceArray, holds=DTYPES, copy=DeviceArray.clone, allocate=empty)
+_DISPATCH = Dispatcher(ADAPTER.name, ADAPTER.describe, _BRIDGE)
+frameworks._ADAPTER_OF_CLASS[DeviceArray] = ADAPTER.name
+setattr(frameworks._ADAPTERS, ADAPTER.name, ADAPTER)

@@ -10,7 +10,8 @@ import functools
 import re
 
 import numpy as np
-from ptx_arithmetic import TYPES, bits, compute, typed
+
+from tests.cuda.ptx_arithmetic import TYPES, bits, compute, typed
 
 WARP = 32
 

@@ -8,11 +8,10 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
-import device_arrays
-from ptx_machine import Machine, parse
-from support import missing
-
-from ferrule.kernels import triton_compiler
+from ferrule.sources.triton import compiler as triton_compiler
+from tests.cuda import device_arrays
+from tests.cuda.ptx_machine import Machine, parse
+from tests.support import missing
 
 HERE = Path(__file__).parent
 #: The devices' ordinals. On the first, kernels run in Triton's interpreter; on the others, as PTX.
@@ -137,6 +136,6 @@ class StandIn:
         if binary.ptx:
             Machine(binary.ptx, *shape, words, device_arrays.regions()).run()
         else:
-            from triton_interpreting import interpret
+            from tests.cuda.triton_interpreting import interpret
 
             interpret(wanted, (x, y, z), words)

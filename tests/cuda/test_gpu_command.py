@@ -5,7 +5,8 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT, need
+
+from tests.support import ROOT, need
 
 
 @pytest.fixture

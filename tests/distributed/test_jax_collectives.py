@@ -8,8 +8,11 @@ import zlib
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from rank_groups import on_ranks
-from sharded_cases import (
+
+import ferrule
+from ferrule.distributed import all_gather, all_reduce, amax, reduce_scatter
+from tests.distributed.rank_groups import on_ranks
+from tests.distributed.sharded_cases import (
     DELAYED,
     RECIPES,
     affine,
@@ -22,11 +25,8 @@ from sharded_cases import (
     scale_layouts,
     varied,
 )
-from support import need
-from test_jax_sharded_kernels import AxisType, P, jax, run
-
-import ferrule
-from ferrule.distributed import all_gather, all_reduce, amax, reduce_scatter
+from tests.frameworks.jax.test_sharding import AxisType, P, jax, run
+from tests.support import need
 
 
 def spread(array, kind=AxisType.Auto):

@@ -9,8 +9,11 @@ from unittest import mock
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from rank_groups import on_ranks
-from sharded_cases import (
+
+import ferrule
+from ferrule.distributed import all_gather, all_reduce, amax, reduce_scatter
+from tests.distributed.rank_groups import on_ranks
+from tests.distributed.sharded_cases import (
     DELAYED,
     RECIPES,
     STEP,
@@ -22,11 +25,8 @@ from sharded_cases import (
     scale_layouts,
     varied,
 )
-from support import ROOT
-from test_dtensor_kernels import CommDebugMode, mesh_of, torch
-
-import ferrule
-from ferrule.distributed import all_gather, all_reduce, amax, reduce_scatter
+from tests.frameworks.torch.test_sharding import CommDebugMode, mesh_of, torch
+from tests.support import ROOT
 
 dist = torch.distributed
 
@@ -209,9 +209,9 @@ def test_a_rank_that_never_calls_costs_only_the_timeout():
 @on_ranks("torch", 4, dying=[2])
 def test_a_rank_that_dies_in_the_middle_gives_the_others_an_error():
     if dist.get_rank() == 2:
-        from ferrule.distributed.torch_team import Ranks
+        from ferrule.frameworks.torch.collectives import TorchCommunicator
 
-        Ranks.exchange = lambda *_: (time.sleep(0.1), os._exit(1))
+        TorchCommunicator.exchange = lambda *_: (time.sleep(0.1), os._exit(1))
     with pytest.raises(ferrule.Error, match="cannot be used again") as caught:
         all_reduce(torch.ones(4, 4096), "mxfp8", timeout=3)
     assert caught.value.code in (ferrule.Code.UNAVAILABLE, ferrule.Code.DEADLINE_EXCEEDED)

@@ -5,15 +5,13 @@ With FERRULE_TEST_REHEARSE the CPU plays the GPU wherever it can, which tests th
 
 import functools
 import os
-import sys
 
 import pytest
-from support import ROOT, missing, need
 
 import ferrule
 from ferrule.cuda import launching
+from tests.support import missing, need
 
-sys.path += [str(ROOT / "tests" / folder) for folder in ("cuda", "quant")]
 # PyTorch and other test processes share the device.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 

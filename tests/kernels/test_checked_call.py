@@ -6,11 +6,11 @@ import pytest
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
-from sample_kernels import affine, copy, declare, random, scale_
-from support import need
 
 import ferrule
-from ferrule.core.adapters import adapter_named
+from ferrule.frameworks.numpy.adapter import DISPATCH
+from tests.kernels.sample_kernels import affine, copy, declare, random, scale_
+from tests.support import need
 
 X, W = random(3, 4), random(4)
 
@@ -33,7 +33,7 @@ X, W = random(3, 4), random(4)
             ferrule.ShapeError,
             "shape of w is expected to be [n], but got (3, 4)",
         ),
-        (lambda: affine(X), ferrule.SignatureError, "misses the argument w"),
+        (lambda: affine(X), ferrule.SignatureError, "missing argument 'w'"),
         (lambda: affine(X, W, 1, 2), ferrule.SignatureError, "takes 3 arguments, but got 4"),
         (lambda: affine(X, W, x=X), ferrule.SignatureError, "got x twice"),
         (lambda: affine(X, W, eps=1.0), ferrule.SignatureError, "has no argument eps"),
@@ -183,7 +183,7 @@ def test_a_random_call_is_right_or_raises(text, data):
     a, b = data.draw(arrays(first)), data.draw(arrays(second))
     types_fit = a.dtype.name == b.dtype.name != "float64"
     expected = types_fit and RULES[text](first, second, k)
-    kernel, adapter = KERNELS[text], adapter_named("numpy")
+    kernel = KERNELS[text]
     RECEIVED.clear()
     event("fits" if expected else "refused")
 
@@ -193,7 +193,7 @@ def test_a_random_call_is_right_or_raises(text, data):
         for received, sent in zip(RECEIVED[0], (a, b), strict=True):
             assert_array_equal(received, sent)
         # Tracers check with the Python rules alone.
-        assert kernel._operation.bind(adapter, [a, b, k]).outputs[0].shape == expected
+        assert DISPATCH.bind(kernel, [a, b, k]).outputs[0].shape == expected
     else:
         with pytest.raises((ferrule.ShapeError, ferrule.DTypeError)):
             kernel(a, b, k)

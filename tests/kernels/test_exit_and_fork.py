@@ -1,7 +1,8 @@
 """A process that exits or forks while another thread is inside a call."""
 
 import pytest
-from support import need, run_python
+
+from tests.support import need, run_python
 
 MAKERS = {
     "numpy": "from numpy import asarray as make",
@@ -100,8 +101,8 @@ def fork_during(setup):
     ("name", "module"),
     [
         ("numpy", "ferrule.quant.quantized"),
-        ("numpy", "ferrule.core.parser"),
-        ("numpy", "ferrule.quant.cpu"),
+        ("numpy", "ferrule.quant.ops.quantize"),
+        ("numpy", "ferrule.core.cpu"),
         ("numpy", "ml_dtypes"),
         ("torch", "ferrule.frameworks.torch.tensors"),
     ],

@@ -6,11 +6,11 @@ import weakref
 
 import numpy as np
 import pytest
-from drivers import DRIVERS, driver_for
-from sample_kernels import declare
-from support import need
 
 import ferrule
+from tests.frameworks.drivers import DRIVERS, driver_for
+from tests.kernels.sample_kernels import declare
+from tests.support import need
 
 X = np.zeros(2, np.float32)
 
@@ -65,7 +65,7 @@ def test_cudnn_falls_back_to_cuda(kernel):
     function = ferrule.cpp("void f(ferrule::View<const float>, ferrule::View<int>) {}", "f")
     kernel.implement(function, backend="gpu")
 
-    chosen = kernel.using("cudnn")._operation.choose(ferrule.device("cuda:1"), {})
+    chosen = kernel.using("cudnn")._choose(ferrule.device("cuda:1"), {})
 
     assert chosen.function is function
     with pytest.raises(ferrule.DeviceError, match="cudnn runs on cuda, but the arrays are on cpu"):

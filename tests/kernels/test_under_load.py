@@ -9,15 +9,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from drivers import DRIVERS, driver_for
 from numpy.testing import assert_array_equal
-from sample_kernels import AFFINE, affine, declare, positive, python_affine, random
-from support import SANITIZED, need, run_python
 
 import ferrule
+from tests.frameworks.drivers import DRIVERS, driver_for
+from tests.kernels.sample_kernels import AFFINE, affine, declare, positive, python_affine, random
+from tests.support import SANITIZED, need, run_python
 
 X, W = random(3, 4), random(4)
-HERE = str(Path(__file__).parent)
 
 
 def resident_bytes():
@@ -132,8 +131,8 @@ def test_exit_with_live_arrays_and_running_calls_is_clean(name):
     printed = run_python(
         f"""
         import threading, ferrule
-        from drivers import driver_for
-        from sample_kernels import AFFINE, affine, declare, python_affine, random
+        from tests.frameworks.drivers import driver_for
+        from tests.kernels.sample_kernels import AFFINE, affine, declare, python_affine, random
 
         host, python = driver_for({name!r}), declare(AFFINE, python_affine)
         x, w, big = host.array(random(3, 4)), host.array(random(4)), random(512, 2048)
@@ -149,7 +148,6 @@ def test_exit_with_live_arrays_and_running_calls_is_clean(name):
         live += [python(x, w) for _ in range(100)]
         print("done")
         """,
-        env={"PYTHONPATH": os.pathsep.join([HERE, str(Path(HERE).parent)])},
     )
 
     assert printed.strip().endswith("done")

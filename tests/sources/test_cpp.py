@@ -6,7 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from sources_support import (
+
+import ferrule
+from ferrule import Code
+from tests.sources.support import (
     C_CONSTANT,
     TEMPLATE,
     check_everywhere,
@@ -14,10 +17,7 @@ from sources_support import (
     implemented,
     need_program,
 )
-from support import need
-
-import ferrule
-from ferrule import Code
+from tests.support import need
 
 CONSTANT = "() -> (y: int32[])"
 VECTOR = "(x: float32[n]) -> (y: float32[n])"

@@ -1,9 +1,9 @@
 """The two functions with which generated code reports a wrong dtype."""
 
 import pytest
-from support import need, run_python
 
 import ferrule
+from tests.support import need, run_python
 
 FLOAT32 = (2, 32, 1)
 

@@ -3,11 +3,11 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from sources_support import HERE
-from support import need, run_python
 
 import ferrule
 from ferrule import Code
+from tests.sources.support import HERE
+from tests.support import need, run_python
 
 NARROW_TYPES = [np.float16, ml_dtypes.bfloat16]
 
@@ -123,7 +123,7 @@ def test_a_bad_number_of_threads_is_refused(header_library):
         except ferrule.Error as error:
             print(error)
     """
-    assert "but got 'many'" in run_python(source, env={"FERRULE_NUM_THREADS": "many"})
+    assert "is 'many', but must be" in run_python(source, env={"FERRULE_NUM_THREADS": "many"})
 
 
 @pytest.mark.parametrize("by_throwing", [False, True])

@@ -6,12 +6,12 @@ import sys
 import ml_dtypes
 import numpy as np
 import pytest
-from sources_support import HERE, check_everywhere, declare_rms_norm, implemented
-from support import need
 
 import ferrule
 from ferrule import Code
-from ferrule.kernels.iree_runtime import Entry
+from ferrule.sources.iree.runtime import Entry
+from tests.sources.support import HERE, check_everywhere, declare_rms_norm, implemented
+from tests.support import need
 
 need("iree.runtime")
 COMPILER = need("iree.compiler")
@@ -76,17 +76,17 @@ def test_aligned_inputs_are_shared_after_the_first_call(vmfb, addresses, offset,
     assert (addresses[-1] == x.ctypes.data) is shared
 
 
-def test_by_default_inputs_are_shared_unless_the_module_branches_on_its_data(addresses):
+def test_by_default_inputs_are_copied_whatever_the_module_does(addresses):
     jax, x = need("jax"), aligned(np.ones(4, np.float32))
 
     def branching(x):
         return jax.lax.while_loop(lambda y: y.sum() < 7, lambda y: 2 * y, x)
 
-    for function, shared in (lambda x: 2 * x, True), (branching, False):
+    for function in (lambda x: 2 * x, branching):
         double = ferrule.iree(compiled(jax.jit(function).lower(x).as_text()), "main")
         for _ in range(2):
             assert double(x).tolist() == [2] * 4
-        assert (addresses[-1] == x.ctypes.data) is shared
+        assert addresses[-1] != x.ctypes.data
 
 
 def test_fp8_passes_and_a_result_must_have_the_declared_shape(vmfb):

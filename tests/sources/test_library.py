@@ -5,10 +5,10 @@ import pickle
 
 import numpy as np
 import pytest
-from sources_support import HERE, compile_c
 
 import ferrule
 from ferrule import Code
+from tests.sources.support import HERE, compile_c
 
 X = np.arange(300, dtype=np.float32).reshape(3, 100)
 

@@ -2,10 +2,15 @@
 
 import numpy as np
 import pytest
-from sources_support import check_everywhere, declare_rms_norm, implemented, rms_norm_reference
-from support import need
 
 import ferrule
+from tests.sources.support import (
+    check_everywhere,
+    declare_rms_norm,
+    implemented,
+    rms_norm_reference,
+)
+from tests.support import need
 
 
 def test_python_rms_norm_passes_the_check():

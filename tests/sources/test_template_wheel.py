@@ -10,10 +10,10 @@ import sys
 import venv
 
 import pytest
-from sources_support import TEMPLATE, check_everywhere, need_program
-from support import missing
 
 import ferrule
+from tests.sources.support import TEMPLATE, check_everywhere, need_program
+from tests.support import missing
 
 
 class Environment:

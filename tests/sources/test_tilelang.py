@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from sources_support import check_everywhere, declare, declare_rms_norm, need_program
-from support import need
 
 import ferrule
-from ferrule.kernels import tilelang_build
+from ferrule.sources.tilelang import build as tilelang_build
+from tests.sources.support import check_everywhere, declare, declare_rms_norm, need_program
+from tests.support import need
 
 T = need("tilelang.language")
 need_program("c++")

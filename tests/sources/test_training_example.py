@@ -4,8 +4,9 @@ import importlib
 
 import numpy as np
 import pytest
-from sources_support import check_everywhere, need_program
-from support import ROOT, need
+
+from tests.sources.support import check_everywhere, need_program
+from tests.support import ROOT, need
 
 
 @pytest.fixture(scope="module")

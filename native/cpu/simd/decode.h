@@ -2,7 +2,7 @@
 #ifndef FERRULE_CPU_SIMD_DECODE_H_
 #define FERRULE_CPU_SIMD_DECODE_H_
 
-#include "shortcuts.h"
+#include "fast_paths.h"
 
 namespace ferrule::cpu {
 namespace {
@@ -13,7 +13,7 @@ namespace {
 //
 // Processors differ in the sign and payload of a NaN product, so `NonFinite` replaces each with one
 // quiet NaN. Without it the decoder is faster, and fails on a code or factor that could give NaN.
-template <Wide T, bool PerElement, bool NonFinite>
+template <FloatType T, bool PerElement, bool NonFinite>
 class GeneralDecoder {
  public:
   struct Started {
@@ -81,7 +81,7 @@ class GeneralDecoder {
   U32 highest_factor_{};
 };
 
-template <Wide T, typename Decoder>
+template <FloatType T, typename Decoder>
 __attribute__((noinline)) bool decode_steps(const Steps& steps, const Coding& coding) {
   Decoder decoder(coding);
   const Source from = steps.from;
@@ -94,7 +94,7 @@ __attribute__((noinline)) bool decode_steps(const Steps& steps, const Coding& co
     char* const y = steps.to.data + r * steps.to.pitch;
     const auto start = [&](int64_t i) FERRULE_INLINED {
       const int64_t at = (i - first) >> packed;
-      prefetch<kBytes>(from.later, r, at);
+      prefetch<kBytes>(from.prefetch, r, at);
       const U8 codes = packed ? unpack_nibbles(line + at) : load<U8>(line + at);
       return decoder.start(codes, row, i);
     };
@@ -106,14 +106,14 @@ __attribute__((noinline)) bool decode_steps(const Steps& steps, const Coding& co
   return decoder.succeeded();
 }
 
-template <Wide T, bool PerElement>
+template <FloatType T, bool PerElement>
 bool decode_quickly([[maybe_unused]] const Steps& steps, [[maybe_unused]] const Coding& coding) {
 #if defined(FERRULE_SHORTCUTS)
-  if constexpr (T == Wide::kBFloat16) {
-    if (coding.factors.shortcut == Shortcut::kPowers) {
+  if constexpr (T == FloatType::kBFloat16) {
+    if (coding.factors.fast_path == FastPath::kPowers) {
       return decode_steps<T, TableDecoder<PerElement, false>>(steps, coding);
     }
-    if (coding.factors.shortcut == Shortcut::kTables) {
+    if (coding.factors.fast_path == FastPath::kTables) {
       return decode_steps<T, TableDecoder<false, true>>(steps, coding);
     }
   }
@@ -121,7 +121,7 @@ bool decode_quickly([[maybe_unused]] const Steps& steps, [[maybe_unused]] const 
   return false;
 }
 
-template <Wide T, bool PerElement>
+template <FloatType T, bool PerElement>
 void decode_by(const Source& codes, const Coding& coding, Target y) {
   for_whole_steps(codes, coding.packed ? 4 : 8, y, 8 * Bits<T>::kSize, [&](const Steps& steps) {
     if (decode_quickly<T, PerElement>(steps, coding)) return;
@@ -130,7 +130,7 @@ void decode_by(const Source& codes, const Coding& coding, Target y) {
   });
 }
 
-template <Wide T>
+template <FloatType T>
 void decode(const Source& codes, const Coding& coding, Target y) {
   (coding.factors.shift == kPerElement ? decode_by<T, true> : decode_by<T, false>)(codes, coding,
                                                                                    y);

@@ -5,14 +5,14 @@
 #ifndef FERRULE_CPU_SIMD_ENCODE_H_
 #define FERRULE_CPU_SIMD_ENCODE_H_
 
-#include "../mix.h"
-#include "shortcuts.h"
+#include "fast_paths.h"
+#include "mix.h"
 
 namespace ferrule::cpu {
 namespace {
 
 // Serves every value and every multiplier.
-template <Wide T, bool PerElement, bool Stochastic>
+template <FloatType T, bool PerElement, bool Stochastic>
 class GeneralEncoder {
  public:
   struct Half {
@@ -40,7 +40,7 @@ class GeneralEncoder {
 
  private:
   FERRULE_INLINE Half half(const char* x, int64_t row, int64_t i) const {
-    using B = Bits<Wide::kFloat32>;
+    using B = Bits<FloatType::kFloat32>;
     const Pair values = load_interleaved<T>(x), factors = factors_at<PerElement>(factors_, row, i);
     const auto low = (I32)(values.low * factors.low), high = (I32)(values.high * factors.high);
     const U32 counters =
@@ -63,7 +63,7 @@ class GeneralEncoder {
 
 // Takes the signs from the 16-bit input, so the multipliers must be positive and finite. It fails
 // on NaN, which is cheaper to notice than to handle.
-template <Wide T, bool PerElement>
+template <FloatType T, bool PerElement>
 class HalfEncoder {
  public:
   struct Started {
@@ -100,7 +100,7 @@ class HalfEncoder {
   I16 largest_{};
 };
 
-template <Wide T, typename Encoder>
+template <FloatType T, typename Encoder>
 __attribute__((noinline)) bool encode_steps(const Steps& steps, const Coding& coding,
                                             const Noise* noise) {
   constexpr int kSize = Bits<T>::kSize;
@@ -114,7 +114,7 @@ __attribute__((noinline)) bool encode_steps(const Steps& steps, const Coding& co
     const char* const x = from.data + r * from.pitch;
     char* to = steps.to.data + r * steps.to.pitch;
     const auto start = [&](int64_t i) FERRULE_INLINED {
-      prefetch<kBytes * kSize>(from.later, r, (i - first) * kSize);
+      prefetch<kBytes * kSize>(from.prefetch, r, (i - first) * kSize);
       return encoder.start(x + (i - first) * kSize, row, i);
     };
     const auto finish = [&](const auto& started, int64_t i) FERRULE_INLINED {
@@ -133,18 +133,18 @@ __attribute__((noinline)) bool encode_steps(const Steps& steps, const Coding& co
   return encoder.succeeded();
 }
 
-template <Wide T, bool PerElement>
+template <FloatType T, bool PerElement>
 bool encode_quickly(const Steps& steps, const Coding& coding) {
 #if defined(FERRULE_SHORTCUTS)
-  if constexpr (T == Wide::kBFloat16) {
-    if (coding.factors.shortcut == Shortcut::kPowers) {
+  if constexpr (T == FloatType::kBFloat16) {
+    if (coding.factors.fast_path == FastPath::kPowers) {
       if (sign_bit(coding.element) == 8)
         return encode_steps<T, NibbleEncoder<PerElement>>(steps, coding, nullptr);
       return encode_steps<T, PowerEncoder<PerElement>>(steps, coding, nullptr);
     }
   }
 #endif
-  if constexpr (T != Wide::kFloat32) {
+  if constexpr (T != FloatType::kFloat32) {
     // Only a tensor's multiplier comes from outside, and may be any float.
     if (const float first = coding.factors.values[0]; first > 0 && first <= kLargest) {
       return encode_steps<T, HalfEncoder<T, PerElement>>(steps, coding, nullptr);
@@ -153,7 +153,7 @@ bool encode_quickly(const Steps& steps, const Coding& coding) {
   return false;
 }
 
-template <Wide T, bool PerElement>
+template <FloatType T, bool PerElement>
 void encode_by(const Source& x, const Coding& coding, const Noise* noise, Target codes) {
   for_whole_steps(x, 8 * Bits<T>::kSize, codes, coding.packed ? 4 : 8, [&](const Steps& steps) {
     if (noise) {
@@ -164,7 +164,7 @@ void encode_by(const Source& x, const Coding& coding, const Noise* noise, Target
   });
 }
 
-template <Wide T>
+template <FloatType T>
 void encode(const Source& x, const Coding& coding, const Noise* noise, Target codes) {
   const bool each = coding.factors.shift == kPerElement;
   (each ? encode_by<T, true> : encode_by<T, false>)(x, coding, noise, codes);

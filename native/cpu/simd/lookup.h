@@ -1,4 +1,4 @@
-// What the bfloat16 shortcuts need from the hardware. The portable build does without them.
+// What the bfloat16 fast paths need from the hardware. The portable build does without them.
 //
 //   lookup(table, i)      Byte i of the lane's table for i below 16, and 0 from 128 up.
 //   subtract_or_zero      Unsigned, saturating.

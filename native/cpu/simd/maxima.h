@@ -9,12 +9,12 @@ namespace {
 
 // Writes the kBytes / kSize magnitudes of `keys` as floats, or with `Raise` the larger of each and
 // what is there.
-template <Wide T, bool Raise>
+template <FloatType T, bool Raise>
 FERRULE_INLINE void store_maxima(float* to, typename Bits<T>::Signed keys) {
   const auto put = [](float* at, I32 value) {
     store(at, Raise ? max(value, load<I32>(at)) : value);
   };
-  if constexpr (T == Wide::kFloat32) {
+  if constexpr (T == FloatType::kFloat32) {
     put(to, Bits<T>::magnitude(keys));
   } else {
     const Pair values = widen<T>(Bits<T>::magnitude(keys));
@@ -39,7 +39,7 @@ FERRULE_INLINE V spread_max(V value) {
   }
 }
 
-template <Wide T>
+template <FloatType T>
 float amax(const void* x, int64_t count) {
   using B = Bits<T>;
   using V = typename B::Signed;
@@ -57,7 +57,7 @@ FERRULE_INLINE V zip_max(V a, V b) {
 
 // One lane's worth of keys: 8 blocks of a 16-bit type, or 4 of float32. The reduction transposes,
 // so that no step works on a single block.
-template <Wide T, int Block>
+template <FloatType T, int Block>
 FERRULE_INLINE auto lane_of_maxima(const char* x) {
   using B = Bits<T>;
   using V = typename B::Signed;
@@ -79,7 +79,7 @@ FERRULE_INLINE auto lane_of_maxima(const char* x) {
     keys = zip_max<int32_t>(zip_max<int16_t>(both(0), both(1)), zip_max<int16_t>(both(2), both(3)));
     return zip_max<int16_t>(max(lane(keys, 0), lane(keys, 1)), max(lane(keys, 2), lane(keys, 3)));
   } else {
-    if constexpr (T == Wide::kFloat32) {
+    if constexpr (T == FloatType::kFloat32) {
       keys = zip_max<int64_t>(two(0), two(2));
     } else {
       keys = zip_max<int64_t>(zip_max<int32_t>(two(0), two(2)), zip_max<int32_t>(two(4), two(6)));
@@ -91,7 +91,7 @@ FERRULE_INLINE auto lane_of_maxima(const char* x) {
   }
 }
 
-template <Wide T, int Block>
+template <FloatType T, int Block>
 void block_maxima_of(const void* x, int64_t count, float* maxima) {
   using B = Bits<T>;
   constexpr int kBlocks = 16 / B::kSize, kStep = kBlocks * Block;
@@ -115,7 +115,7 @@ void block_maxima_of(const void* x, int64_t count, float* maxima) {
   }
 }
 
-template <Wide T>
+template <FloatType T>
 void block_maxima(const void* x, int64_t count, int block, float* maxima) {
   if (block == 16) return block_maxima_of<T, 16>(x, count, maxima);
   if (block == 32) return block_maxima_of<T, 32>(x, count, maxima);
@@ -123,7 +123,7 @@ void block_maxima(const void* x, int64_t count, int block, float* maxima) {
   block_maxima_of<T, 128>(x, count, maxima);
 }
 
-template <Wide T>
+template <FloatType T>
 void column_maxima(const Source& source, float* maxima, Target copy) {
   const auto [x, pitch, rows, count, later] = source;
   using B = Bits<T>;

@@ -2,7 +2,7 @@
 #ifndef FERRULE_CPU_SIMD_ROUNDING_H_
 #define FERRULE_CPU_SIMD_ROUNDING_H_
 
-#include "wide.h"
+#include "float_types.h"
 
 namespace ferrule::cpu {
 namespace {

@@ -71,8 +71,8 @@ class Nvfp4Scales {
 };
 
 // The least value of `type` that is not below `scale`, kept finite and with a finite reciprocal.
-FERRULE_INLINE F32 rounded_up(F32 scale, Wide type) {
-  if (type == Wide::kBFloat16) {
+FERRULE_INLINE F32 rounded_up(F32 scale, FloatType type) {
+  if (type == FloatType::kBFloat16) {
     return (F32)(((I32)max(scale, splat<F32>(0x1p-126f)) + 0xFFFF) & ~0xFFFF);
   }
   const auto normal = (F32)(((I32)min(scale, splat<F32>(65504)) + 0x1FFF) & ~0x1FFF);
@@ -89,7 +89,7 @@ inline void choose_float_scales(const Scaling scaling, const float* maxima, int6
     const F32 ratio = scaling.element.max / (usable ? amax : scaling.element.max);
     auto multiplier = (F32)((I32)(ratio > kLargest ? scaling.limit : ratio) & kept_bits);
     F32 scale = 1 / multiplier;
-    if (scaling.scale_dtype != Wide::kFloat32) {
+    if (scaling.scale_dtype != FloatType::kFloat32) {
       scale = rounded_up(scale, scaling.scale_dtype);
       multiplier = 1 / scale;
     }
@@ -98,7 +98,7 @@ inline void choose_float_scales(const Scaling scaling, const float* maxima, int6
   }
 }
 
-// Any multiplier gives a block of zeros the same codes, and 1 keeps it on the shortcuts.
+// Any multiplier gives a block of zeros the same codes, and 1 keeps it on the fast paths.
 FERRULE_INLINE F32 unless_empty(F32 multiplier, F32 amax) {
   return (I32)amax == 0 ? 1 : multiplier;
 }
@@ -116,9 +116,9 @@ void choose_byte_scales(const Scaling& scaling, const float* maxima, int64_t cou
 
 inline void choose_scales(const Scaling& scaling, const float* maxima, int64_t count,
                           uint32_t* scales, float* multipliers) {
-  if (scaling.kind == Kind::kMx) {
+  if (scaling.scale_type == ScaleType::kE8M0) {
     choose_byte_scales<MxScales>(scaling, maxima, count, scales, multipliers);
-  } else if (scaling.kind == Kind::kNvfp4) {
+  } else if (scaling.scale_type == ScaleType::kE4M3) {
     choose_byte_scales<Nvfp4Scales>(scaling, maxima, count, scales, multipliers);
   } else {
     choose_float_scales(scaling, maxima, count, scales, multipliers);
@@ -145,8 +145,9 @@ void byte_factors(const Scales format, const char* scales, int64_t count, float*
 
 inline void scale_factors(const Scaling& scaling, const char* scales, int64_t count,
                           float* factors) {
-  if (scaling.kind == Kind::kMx) return byte_factors(MxScales(scaling), scales, count, factors);
-  if (scaling.kind == Kind::kNvfp4) {
+  if (scaling.scale_type == ScaleType::kE8M0)
+    return byte_factors(MxScales(scaling), scales, count, factors);
+  if (scaling.scale_type == ScaleType::kE4M3) {
     return byte_factors(Nvfp4Scales(scaling), scales, count, factors);
   }
   for (int64_t i = 0; i < count; i += kFloats) {

@@ -111,14 +111,14 @@ inline void search(const Scaling& scaling, Columns& columns, const float* maxima
       store(&columns.values[row][i], magnitude > kInfinity ? 0 : magnitude);
     }
   }
-  if (scaling.kind == Kind::kMx) {
+  if (scaling.scale_type == ScaleType::kE8M0) {
     search_among<MxScales>(scaling, columns, maxima, scales, multipliers);
   } else {
     search_among<Nvfp4Scales>(scaling, columns, maxima, scales, multipliers);
   }
 }
 
-template <Wide T>
+template <FloatType T>
 void search_columns(const Scaling& scaling, const Source& x, bool square, const float* maxima,
                     uint32_t* scales, float* multipliers) {
   Columns columns;
@@ -148,7 +148,7 @@ void search_columns(const Scaling& scaling, const Source& x, bool square, const 
   }
 }
 
-template <Wide T>
+template <FloatType T>
 void search_blocks(const Scaling& scaling, const void* x, int64_t count, int block,
                    const float* maxima, uint32_t* scales, float* multipliers) {
   Columns columns;

@@ -2,7 +2,7 @@
 #ifndef FERRULE_CPU_SIMD_STEPS_H_
 #define FERRULE_CPU_SIMD_STEPS_H_
 
-#include "wide.h"
+#include "float_types.h"
 
 namespace ferrule::cpu {
 namespace {
@@ -21,12 +21,12 @@ template <typename Body>
 FERRULE_INLINE void for_whole_steps(const Source& from, int from_bits, Target to, int to_bits,
                                     const Body& body) {
   const int64_t rest = from.count % kBytes, whole = from.count - rest;
-  if (whole) body(Steps{{from.data, from.pitch, from.rows, whole, from.later}, to, 0, 0});
+  if (whole) body(Steps{{from.data, from.pitch, from.rows, whole, from.prefetch}, to, 0, 0});
   if (!rest) return;
   alignas(kBytes) char padded[kBytes * sizeof(float)] = {}, last[kBytes * sizeof(float)];
   for (int64_t row = 0; row < from.rows; ++row) {
     std::memcpy(padded, from.data + row * from.pitch + whole * from_bits / 8, rest * from_bits / 8);
-    body(Steps{{padded, 0, 1, kBytes, from.later}, {last, 0}, row, whole});
+    body(Steps{{padded, 0, 1, kBytes, from.prefetch}, {last, 0}, row, whole});
     std::memcpy(to.data + row * to.pitch + whole * to_bits / 8, last, rest * to_bits / 8);
   }
 }

@@ -2,7 +2,7 @@
 #include "bytes.h"
 #include "decode.h"
 #include "encode.h"
-#include "limits.h"
+#include "float_blocks.h"
 #include "maxima.h"
 #include "measure.h"
 #include "search.h"
@@ -10,32 +10,45 @@
 namespace ferrule::cpu {
 namespace {
 
-template <Wide T>
-constexpr WidePrimitives kWide = {amax<T>,           block_maxima<T>,
-                                  column_maxima<T>,  search_blocks<T>,
-                                  search_columns<T>, encode<T>,
-                                  decode<T>,         transpose_values<typename Bits<T>::Scalar>,
-                                  widen_row<T>};
+template <FloatType T>
+constexpr TypedLoops typed_loops() {
+  TypedLoops loops{};
+  loops.amax = amax<T>;
+  loops.block_maxima = block_maxima<T>;
+  loops.column_maxima = column_maxima<T>;
+  loops.search_blocks = search_blocks<T>;
+  loops.search_columns = search_columns<T>;
+  loops.encode = encode<T>;
+  loops.decode = decode<T>;
+  loops.transpose = transpose_values<typename Bits<T>::Scalar>;
+  loops.widen = widen_row<T>;
+  return loops;
+}
+
+constexpr Primitives primitives() {
+  Primitives loops{};
+  loops.typed[static_cast<int>(FloatType::kFloat32)] = typed_loops<FloatType::kFloat32>();
+  loops.typed[static_cast<int>(FloatType::kBFloat16)] = typed_loops<FloatType::kBFloat16>();
+  loops.typed[static_cast<int>(FloatType::kFloat16)] = typed_loops<FloatType::kFloat16>();
+  loops.choose_scales = choose_scales;
+  loops.narrow_scales = narrow_scales;
+  loops.scale_factors = scale_factors;
+  loops.prepare_encoding = prepare_encoding;
+  loops.prepare_decoding = prepare_decoding;
+  loops.copy = copy;
+  loops.pack_columns = pack_columns;
+  loops.pack_rows = pack_rows;
+  loops.transpose = transpose;
+  loops.measure = measure;
+  loops.repeat = repeat;
+  loops.divide = divide;
+  loops.candidate_errors = candidate_errors;
+  return loops;
+}
 
 }  // namespace
 
 // Constant data, so that loading the library runs none of this object's instructions.
-constexpr Primitives FERRULE_TABLE = {
-    {kWide<Wide::kFloat32>, kWide<Wide::kBFloat16>, kWide<Wide::kFloat16>},
-    choose_scales,
-    narrow_scales,
-    scale_factors,
-    prepare_encoding,
-    prepare_decoding,
-    copy,
-    pack_columns,
-    pack_rows,
-
-    transpose,
-    measure,
-    limit_read,
-    limit_narrow,
-    limit_widen,
-};
+constexpr Primitives FERRULE_TABLE = primitives();
 
 }  // namespace ferrule::cpu

@@ -119,8 +119,8 @@ FERRULE_INLINE void prefetch(const void* near, int64_t distance) {
 }
 
 template <int Bytes>
-FERRULE_INLINE void prefetch(const Later& later, int64_t row, int64_t byte) {
-  prefetch<Bytes>(nullptr, later.address + row * later.pitch + (byte >> later.shift));
+FERRULE_INLINE void prefetch(const Prefetch& ahead, int64_t row, int64_t byte) {
+  prefetch<Bytes>(nullptr, ahead.address + row * ahead.pitch + (byte >> ahead.shift));
 }
 
 template <typename Pattern, typename V, int... I>

@@ -4,25 +4,24 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import numpy as np
-
-import ferrule
-from ferrule.checkpoint import arithmetic
-from ferrule.checkpoint.documents import Json
-from ferrule.checkpoint.files import Array, read_whole
-from ferrule.checkpoint.formats import PER_TENSOR, Format
-from ferrule.checkpoint.header import Stored
-from ferrule.checkpoint.model import Model
-from ferrule.checkpoint.source import Location
-from ferrule.checkpoint.weight import Weight
+from ferrule.checkpoint.dialects.model import Model
+from ferrule.checkpoint.files.io import Array, read_whole
+from ferrule.checkpoint.files.json_io import Json
+from ferrule.checkpoint.files.safetensors import TensorInfo
+from ferrule.checkpoint.files.source import Location
+from ferrule.checkpoint.model.values import as_quantized, tensor_scale_option
+from ferrule.checkpoint.model.weight import Weight
+from ferrule.core import frameworks
 from ferrule.core.errors import CheckpointError, Code, Error
+from ferrule.core.memory import RawArray, stored_shape, unpack
+from ferrule.frameworks.exchange import to
+from ferrule.kernels.adapter import Tensor
+from ferrule.quant.formats import BFLOAT16, FLOAT32, Format
+from ferrule.quant.quantized import Quantized
 
-if TYPE_CHECKING:
-    from ferrule.quant.recipes import Recipe
-
-_FRAMEWORKS = ("numpy", "torch", "jax", "paddle")
+_FRAMEWORKS = frameworks.having("adapter")
 
 
 class Checkpoint(Mapping[str, Any]):
@@ -76,34 +75,19 @@ class Checkpoint(Mapping[str, Any]):
         kind = self.dialect or "unquantized"
         return f"<Checkpoint {self._model.source.label!r}: {len(self)} weights, {kind}>"
 
-    def _array(self, values: Array) -> Any:
-        return values if self._framework == "numpy" else ferrule.to(values, self._framework)
+    def _array(self, values: Array) -> Tensor:
+        return to(values, self._framework)  # type: ignore[call-overload]
 
-    def _quantized(self, weight: Weight, form: Format) -> Any:
+    def _quantized(self, weight: Weight, format: Format) -> Quantized:
         assert weight.scale is not None
-        codes = read_whole(weight.data).reshape(
-            *weight.shape[:-1], weight.columns >> form.is_packed
-        )
-        scales = read_whole(weight.scale)
-        if form.scale == "float":
-            scales = _floats(weight.scale)
-        elif form.scale == "e8m0" and form.block != (1, 32):
-            form, scales = form._replace(scale="float"), arithmetic.powers_of_two()[scales]
-        if form.block != PER_TENSOR:
-            scales = scales.reshape(*weight.shape[:-2], *form.grid(weight.rows, weight.columns))
-        if form.scale == "float" and form.block[0] == 1 and form.block[1]:
-            scales = np.ascontiguousarray(np.moveaxis(scales, -1, 0))  # As `quantize` stores them.
-        overall = {}
-        if weight.global_scale:
-            keyword = "global_divisor" if weight.divides else "global_scale"
-            overall[keyword] = self._array(_floats(weight.global_scale))
-        return ferrule.Quantized.from_parts(
-            self._array(codes),
-            self._array(scales),
-            _recipe(form),
-            dtype=self._model.architecture.dtype or "bfloat16",
-            **overall,
-        )
+        codes = read_whole(weight.data).reshape(stored_shape(weight.shape, format.element))
+        scales = _floats(weight.scale) if format.scale is FLOAT32 else read_whole(weight.scale)
+        if format.has_blocks:
+            scales = scales.reshape(*weight.shape[:-2], *format.grid(weight.rows, weight.columns))
+        overall = weight.global_scale and self._array(_floats(weight.global_scale))
+        dtype = self._model.architecture.dtype or BFLOAT16
+        options = tensor_scale_option(weight, overall)
+        return as_quantized(format, codes, scales, self._array, dtype=dtype, **options)
 
 
 def open(source: Location, framework: str = "numpy") -> Checkpoint:
@@ -111,26 +95,15 @@ def open(source: Location, framework: str = "numpy") -> Checkpoint:
     return Checkpoint(source, framework)
 
 
-def _read_dense(tensor: Stored) -> Array:
+def _read_dense(tensor: TensorInfo) -> Array:
     stored = read_whole(tensor)
     if tensor.dtype.bits == 4:
-        stored = np.stack([stored & 15, stored >> 4], axis=-1).reshape(-1)
+        stored = unpack(stored, tensor.dtype)
     elif tensor.dtype.bits < 8:
         raise CheckpointError(f"{tensor.name} is packed {tensor.dtype}", code=Code.UNIMPLEMENTED)
     values: Array = stored.view(tensor.dtype.to("numpy"))
     return values.reshape(tensor.shape)
 
 
-def _floats(tensor: Stored) -> Array:
-    return arithmetic.widen(arithmetic.as_raw(read_whole(tensor), tensor.dtype))
-
-
-def _recipe(form: Format) -> Recipe:
-    from ferrule.quant import recipes
-
-    if form.scale != "float":
-        return recipes.NVFP4() if form.has_global_scale else recipes.MX(form.element)
-    rows, columns = form.block
-    if rows is None:
-        return recipes.Current(form.element)
-    return recipes.Blockwise(form.element, block=(rows, columns), pow2=False)
+def _floats(tensor: TensorInfo) -> Array:
+    return RawArray.from_bytes(read_whole(tensor), tensor.dtype).to_float32()

@@ -4,41 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import re
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
+
+from ferrule.checkpoint.findings import CheckedTensor, Finding
 
 Action = Literal["quantized", "converted", "dequantized", "copied"]
-Severity = Literal["error", "warning"]
-
-#: FP4 keeps about 18 dB and FP8 about 31. Swapped nibbles give -3.
-LEAST_SNR_DB = 10.0
-#: How many patterns of one kind are spelled out.
-_MAX_PATTERNS = 20
-_DIGITS = re.compile(r"\d+")
-_FIGURE = re.compile(r"-?\b\d[\d,.]*(e[+-]\d+)?|\d+")
-
-
-class Tally(NamedTuple):
-    """Sums over the elements of a tensor, and of another that stands in for it."""
-
-    signal: float = 0.0
-    noise: float = 0.0
-    not_finite: int = 0
-    changed: int = 0
-
-    def plus(self, other: Tally) -> Tally:
-        return Tally._make(mine + theirs for mine, theirs in zip(self, other, strict=True))
-
-    @property
-    def snr_db(self) -> float:
-        if not self.noise:
-            return math.inf
-        ratio = self.signal / self.noise
-        return 10 * math.log10(ratio) if ratio > 0 else -math.inf
 
 
 @dataclass(frozen=True)
@@ -89,31 +60,6 @@ class Report:
 
 
 @dataclass(frozen=True)
-class Finding:
-    """A fault. Only errors fail a check."""
-
-    severity: Severity
-    #: "scale", "values", "fused", "config", "index", "loader" or "original".
-    kind: str
-    tensor: str
-    #: What follows the tensor's name in a sentence.
-    message: str
-
-    def __str__(self) -> str:
-        return f"{self.tensor} {self.message}".lstrip()
-
-
-@dataclass(frozen=True)
-class CheckedTensor:
-    name: str
-    shape: tuple[int, ...]
-    format: str
-    quantized: bool
-    #: Against the original: infinite where they are equal; None where nothing was compared.
-    snr_db: float | None = None
-
-
-@dataclass(frozen=True)
 class CheckReport:
     """What `check` found. Compared tensors come worst first."""
 
@@ -133,48 +79,9 @@ class CheckReport:
 
     def to_html(self) -> str:
         """One page that needs no other file."""
-        from ferrule.checkpoint.page import render
+        from ferrule.checkpoint.html import render
 
-        return render(self)
-
-
-def grouped(findings: Iterable[Finding]) -> list[Finding]:
-    """One finding for all that differ only in their numbers, and only a few of each kind."""
-    kinds: dict[tuple[str, str], dict[str, list[Finding]]] = defaultdict(lambda: defaultdict(list))
-    for finding in findings:
-        kinds[finding.severity, finding.kind][_FIGURE.sub("#", str(finding))].append(finding)
-    shown = []
-    for patterns in kinds.values():
-        groups = [*patterns.values()]
-        for group in groups[:_MAX_PATTERNS]:
-            names = starred([finding.tensor for finding in group])
-            more = f" (and {len(group) - 1:,} more like it: {names})" if group[1:] else ""
-            shown.append(dataclasses.replace(group[0], message=group[0].message + more))
-        if rest := groups[_MAX_PATTERNS:]:
-            first, count = rest[0][0], sum(map(len, rest)) - 1
-            more = f" (and {count:,} more of this kind)" if count else ""
-            shown.append(dataclasses.replace(first, message=first.message + more))
-    return shown
-
-
-def pattern(text: str) -> str:
-    """Equal for the texts that differ only in their numbers, such as a layer's or an expert's."""
-    return _DIGITS.sub("*", text)
-
-
-def starred(texts: Sequence[str]) -> str:
-    """The first of `texts`, with a star for each number that another has differently."""
-    columns = zip(*map(_DIGITS.findall, texts), strict=False)
-    numbers = (column[0] if len({*column}) == 1 else "*" for column in columns)
-    return _DIGITS.sub(lambda _: next(numbers, "*"), texts[0])
-
-
-def listed(names: Iterable[str | Path]) -> str:
-    """File names for a message, with one entry for each pattern."""
-    groups: dict[str, list[str]] = defaultdict(list)
-    for name in sorted({*map(str, names)}):
-        groups[pattern(name)].append(name)
-    return ", ".join(map(starred, groups.values()))
+        return render(self.source, self.against, self.dialect, self.ok, self.findings, self.tensors)
 
 
 def _plain(value: Any) -> Any:
@@ -183,20 +90,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, tuple):
         return [_plain(part) for part in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def printable(text: str) -> str:
-    """Spells out whatever a terminal or a browser would act on or hide."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
-def decibels(snr_db: float | None) -> str:
-    if snr_db is None:
-        return ""
-    return {math.inf: "exact", -math.inf: "broken"}.get(snr_db) or f"{snr_db:.1f} dB"
-
-
-def spelled(number: float) -> str:
-    return "NaN" if math.isnan(number) else f"{number:g}"

@@ -7,14 +7,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import ferrule
-from ferrule.checkpoint import dialects, jobs
-from ferrule.checkpoint.formats import RECIPES, RULES
-from ferrule.checkpoint.team import TIMEOUT
+from ferrule.checkpoint import dialects
+from ferrule.checkpoint.conversion import jobs
+from ferrule.checkpoint.conversion.defaults import NAMED_FORMATS, RULES
+from ferrule.checkpoint.parallel.coordinator import TIMEOUT
 from ferrule.cli import checkpoints, lookups
 
-_RECIPES = ", ".join(RECIPES)
+_RECIPES = ", ".join(NAMED_FORMATS)
 _DIALECTS = ", ".join(dialects.DIALECTS)
-_RULES = "; ".join(f"{form.name}: {', '.join(rules)}" for form, rules in RULES.items())
+_RULES = "; ".join(f"{format.name}: {', '.join(rules)}" for format, rules in RULES.items())
 
 
 def parse(arguments: Sequence[str] | None) -> Namespace:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ferrule import checkpoint
-from ferrule.checkpoint.files import write_whole
+from ferrule.checkpoint.files.io import write_whole
 from ferrule.cli.summaries import print_check, print_report
 from ferrule.cli.terminal import flush, print_json, progress_bar, say, speaks, warn
 from ferrule.core.errors import CheckpointError
@@ -61,7 +61,7 @@ def demo(options: Namespace) -> int:
     """Quantize and check a small generated model, with no network."""
     import tempfile
 
-    from ferrule.checkpoint.sample import write_sample
+    from ferrule.checkpoint.model.sample import write_sample
 
     with tempfile.TemporaryDirectory(prefix="ferrule-demo-") as scratch:
         folder = Path(options.folder or scratch)

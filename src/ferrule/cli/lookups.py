@@ -9,8 +9,8 @@ from typing import Any
 
 import ferrule
 from ferrule.cli.terminal import print_json, print_table, say
-from ferrule.core.dtypes import DTYPES, SYSTEMS, DType, column
-from ferrule.quant import cpu
+from ferrule.core import cpu
+from ferrule.core.dtypes import DTYPES, SYSTEMS, DType, spelling
 
 _FRAMEWORKS = ("numpy", "torch", "jax", "paddle")
 _COMPILERS = ("triton", "tilelang", "iree", "numba")
@@ -78,22 +78,7 @@ def _print_facts(facts: dict[str, Any]) -> None:
 
 
 def _translations(element: DType) -> dict[str, Any]:
-    return {"name": element.name, "bits": element.bits} | {
-        s: _spelling(element, s) for s in SYSTEMS
-    }
-
-
-def _spelling(element: DType, system: str) -> Any:
-    """As `element.to(system)`, but a name or number wherever that would import a framework."""
-    name = element.name
-    if system == "torch":
-        return {"yes": name, "x2": f"{name}_x2"}.get(column(element, system))
-    if system in _NAMED_ALIKE:
-        lacks = "complex" in name if system == "tvm" else (system, name) == ("jax", "complex32")
-        return None if lacks else name
-    if system == "paddle":
-        return int(entry) if (entry := column(element, system)) else None
-    return element.to(system, default=None)
+    return {"name": element.name, "bits": element.bits} | {s: spelling(element, s) for s in SYSTEMS}
 
 
 def _cell(system: str, value: Any, *, brief: bool = False) -> str:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from ferrule.checkpoint.files import code_of
+from ferrule.checkpoint.files.io import code_of
 from ferrule.core.errors import Error
 
 if TYPE_CHECKING:

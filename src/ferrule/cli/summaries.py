@@ -6,15 +6,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from ferrule.checkpoint.reports import (
-    CheckReport,
-    Report,
-    TensorReport,
-    decibels,
-    grouped,
-    pattern,
-    starred,
-)
+from ferrule.checkpoint.findings import decibels, grouped, pattern, starred
+from ferrule.checkpoint.reports import CheckReport, Report, TensorReport
 from ferrule.cli.terminal import print_table, say
 
 _SHOWN = 20

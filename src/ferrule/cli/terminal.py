@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from ferrule.checkpoint.reports import printable
-from ferrule.checkpoint.team import launched_rank
+from ferrule.checkpoint.findings import printable
+from ferrule.checkpoint.parallel.ranks import launched_rank
 from ferrule.cli.streams import writing_output
 
 _REDRAW_SECONDS = 0.1

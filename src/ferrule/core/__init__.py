@@ -1,1 +1,1 @@
-"""The vocabulary: dtypes, devices, signatures, errors and the adapter protocol."""
+"""Dtypes, devices, errors, memory, the native libraries and the table of frameworks."""

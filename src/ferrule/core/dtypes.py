@@ -6,17 +6,22 @@ Every fact comes from `dtypes.csv` beside this file. The native code gets the sa
 from __future__ import annotations
 
 import enum
+import functools
 import math
 import operator
 import os
 import re
-from typing import Any, Final
+from collections.abc import Hashable
+from typing import Any, Final, TypeAlias, TypeVar, overload
 
 import numpy as np
 
+from ferrule.core import frameworks
 from ferrule.core.errors import DTypeError
-from ferrule.core.extras import require
+from ferrule.core.saving import saved_in
 from ferrule.core.tracing import traced_as_constant
+
+_T = TypeVar("_T")
 
 SYSTEMS: Final = (
     *("numpy", "torch", "jax", "paddle", "tvm", "dlpack"),
@@ -36,6 +41,7 @@ def _read_table() -> dict[str, dict[str, str]]:
 _TABLE: Final = _read_table()
 
 
+@saved_in("ferrule")
 class DType(enum.Enum):
     """An element type. There is one object per type; get it from `ferrule.dtype`."""
 
@@ -86,9 +92,37 @@ class DType(enum.Enum):
     def __repr__(self) -> str:
         return f"ferrule.dtype({self._name_!r})"
 
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        # By name. Version 1 saved the row's number, so rows are only ever added at the end.
+        return dtype, (self._name_,)
+
+
+#: A `DType`, a name, or the dtype of any framework.
+DTypeLike: TypeAlias = DType | str | Hashable
+
 
 DTYPES: Final = tuple(DType)
 UINT8: Final = DType["uint8"]
+
+
+class DTypeNames:
+    """A framework's dtype objects. Its `naming` module has a subclass."""
+
+    def of(self, value: Any) -> DType | None:
+        """The type that one of the framework's objects means."""
+        return None
+
+    def to(self, element: DType) -> Any:
+        """None where the framework lacks the type."""
+        raise NotImplementedError
+
+    def spelling(self, element: DType) -> str | int | None:
+        """As `to`, but a name or a number, which needs no import of the framework."""
+        raise NotImplementedError
+
+
+def _names(framework: str) -> DTypeNames:
+    return frameworks.load(framework, "naming").DTYPES  # type: ignore[no-any-return]
 
 
 def lanes(element: DType) -> int:
@@ -106,6 +140,13 @@ def column(element: DType, system: str) -> str:
     return _TABLE[element.name][system]
 
 
+def spelling(element: DType, system: str) -> Any:
+    """As `element.to(system)`, but a name or a number wherever that would import a framework."""
+    if system in frameworks.having("naming"):
+        return _names(system).spelling(element)
+    return element.name if system == "numpy" else _translate(element, system)
+
+
 def _known_system(system: str) -> str:
     if system not in SYSTEMS:
         raise DTypeError(f"unknown system {system!r}; the systems are {', '.join(SYSTEMS)}")
@@ -113,24 +154,18 @@ def _known_system(system: str) -> str:
 
 
 def _translate(element: DType, system: str) -> Any:
-    name = element.name
-    if system in ("numpy", "jax"):
-        if system == "jax" and name == "complex32":
-            return None
-        if name in np.sctypeDict:
-            return np.dtype(name)
-        import ml_dtypes  # Takes most of a second, so it waits until a type of its is needed.
+    if system in frameworks.having("naming"):
+        return _names(system).to(element)
+    if system == "numpy":
+        if element.name in np.sctypeDict:
+            return np.dtype(element.name)
+        import ml_dtypes  # Takes most of a second, so it waits until one of its types is needed.
 
-        return np.dtype(getattr(ml_dtypes, name)) if hasattr(ml_dtypes, name) else None
-    if system == "tvm":
-        return None if "complex" in name else require("tvm_ffi", extra="all").dtype(name)
+        found = getattr(ml_dtypes, element.name, None)
+        return None if found is None else np.dtype(found)
     entry = column(element, system)
     if not entry:
         return None
-    if system == "torch":
-        return getattr(require("torch", extra="torch"), name + "_x2" * (entry == "x2"))
-    if system == "paddle":
-        return require("paddle", extra="paddle").dtype(int(entry))
     if system == "dlpack":
         return int(entry), element.bits, 1
     return entry if system == "safetensors" else int(entry, 0)
@@ -157,8 +192,9 @@ _SYNONYMS: Final = {
     "float4_e2m1fn_x2": "float4_e2m1fn",
     "float4_e2m1fnx2": "float4_e2m1fn",
 }
-# torch and Paddle agree on these; NumPy reads them as twice as wide.
-_FRAMEWORK_SYNONYMS: Final = {"float": "float32", "int": "int32", "cfloat": "complex64"}
+# NumPy reads these names as twice as wide.
+_NARROW: Final = {"float": "float32", "int": "int32", "cfloat": "complex64"}
+_SYNONYMS_IN: Final = {"torch": _NARROW, "paddle": _NARROW}
 _AMBIGUOUS: Final = {
     "float": "float32 or float64",
     "int": "int32 or int64",
@@ -173,12 +209,11 @@ _MODULES: Final = ("torch", "paddle", "np", "numpy", "jnp", "jax.numpy", "ml_dty
 _WORDS: Final = {"f": "float", "fp": "float", "i": "int", "s": "int", "u": "uint"}
 
 
-def _from_name(text: str, system: str | None) -> DType | None:
+def from_name(text: str, system: str | None) -> DType | None:
     module, _, name = text.strip().lower().rpartition(".")
     if module and module not in _MODULES:
         return None
-    if (module or system) in ("torch", "paddle"):
-        name = _FRAMEWORK_SYNONYMS.get(name, name)
+    name = _SYNONYMS_IN.get(module or system or "", {}).get(name, name)
     if name in _AMBIGUOUS:
         raise DTypeError(f"{text!r} is ambiguous: say {_AMBIGUOUS[name]}")
     if re.fullmatch(r"[fiu][1248]", name):
@@ -193,7 +228,7 @@ def _from_name(text: str, system: str | None) -> DType | None:
     return DType.__members__.get(_SYNONYMS.get(name, name))
 
 
-def _from_number(number: int, system: str) -> DType | None:
+def from_number(number: int, system: str) -> DType | None:
     if system == "iree" and number >> 24 == 0x10:
         number += 1 << 24  # IREE's signless integers read as signed.
     return next((d for d in DTYPES if int(column(d, system) or "-1", 0) == number >= 0), None)
@@ -208,12 +243,12 @@ def _find(value: Any, system: str | None) -> DType | None:
     if isinstance(value, str):
         if system == "safetensors":
             return next((d for d in DTYPES if value and column(d, system) == value.upper()), None)
-        return _from_name(str(value), system)
+        return from_name(str(value), system)
     if isinstance(value, tuple) and len(value) == 3 and system in (None, "dlpack"):
         return _from_dlpack(*value)
-    kind = type(value)
-    if isinstance(value, type) and kind.__module__.startswith("jax"):
-        value = value.dtype  # type: ignore[attr-defined]
+    cls: type = type(value)
+    if owner := frameworks.owner_of_object(cls):
+        return _names(owner).of(value)
     if isinstance(value, type) and issubclass(value, np.generic):
         try:
             value = np.dtype(value)
@@ -222,41 +257,42 @@ def _find(value: Any, system: str | None) -> DType | None:
     if isinstance(value, np.dtype):
         return DType.__members__.get(value.name)
     if isinstance(value, type):
-        return _from_name(value.__name__, None) if value.__module__ == "builtins" else None
-    if kind.__module__ == "torch" and kind.__name__ == "dtype":
-        return _from_name(str(value), None)
-    if kind.__module__.startswith("paddle") and kind.__name__ in ("dtype", "DataType", "VarType"):
-        return _from_number(int(value), "paddle_proto" if kind.__name__ == "VarType" else "paddle")
-    if kind.__name__ == "HalElementType":
-        return _from_number(int(value.value), "iree")
+        return from_name(value.__name__, None) if value.__module__ == "builtins" else None
     if isinstance(value, int | np.integer) and not isinstance(value, bool):
         if system not in _NUMBERED:
             raise DTypeError(f"the number {value} needs system=, one of {', '.join(_NUMBERED)}")
-        return _from_number(operator.index(value), system)
+        return from_number(operator.index(value), system)
     return None
 
 
-_RECENT: Final[dict[tuple[type, Any, str | None], str]] = {}
+@overload
+def dtype(value: DTypeLike, system: str | None = None) -> DType: ...
 
 
-def dtype(value: Any, system: str | None = None, default: Any = _REQUIRED) -> DType:
+@overload
+def dtype(value: DTypeLike, system: str | None = None, default: _T = ...) -> DType | _T: ...
+
+
+@saved_in("ferrule")
+def dtype(value: DTypeLike, system: str | None = None, default: Any = _REQUIRED) -> Any:
     """The type that `value` means: any framework's dtype, a name, or a number of `system`."""
     if isinstance(value, DType):
         return value
     name = _name_of(value, system, default is _REQUIRED)
-    return getattr(DType, name) if name else default  # type: ignore[no-any-return]
+    return getattr(DType, name) if name else default
+
+
+_find_hashable: Final = functools.lru_cache(maxsize=1024, typed=True)(_find)
 
 
 @traced_as_constant
 def _name_of(value: Any, system: str | None, required: bool) -> str:
-    key = (type(value), value, system)
+    system = system and _known_system(system)
     try:
-        return _RECENT[key]
-    except (KeyError, TypeError):
-        found = _find(value, system and _known_system(system))
+        found = _find_hashable(value, system)
+    except TypeError:
+        found = _find(value, system)
     if found is not None:
-        if len(_RECENT) < 1024:
-            _RECENT[key] = found.name
         return found.name
     if not required:
         return ""

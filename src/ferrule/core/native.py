@@ -10,10 +10,12 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any, Final
 
+import numpy as np
+
 from ferrule.core.dtypes import DTYPES, DType, byte_carried, dtype, lanes
 from ferrule.core.errors import Code, Error
 from ferrule.core.extras import check_version
-from ferrule.core.raw import RawArray
+from ferrule.core.memory import RawArray, contiguous_copy
 
 #: The code for each kind of error that a TVM FFI function or a Python callable may raise.
 CODE_OF_KIND: Final = {
@@ -108,7 +110,7 @@ def function_from_handle(handle: int, description: str = "a TVM FFI function") -
     return NativeFunction(extension.function_from_handle(handle), description)
 
 
-def make_host(
+def make_bridge(
     array_type: type,
     *,
     holds: Iterable[DType],
@@ -116,8 +118,11 @@ def make_host(
     allocate: Callable[[tuple[int, ...], DType, int, int], Any] | None = None,
     adopts_memory: bool = False,
 ) -> object:
-    """Describes a framework to the eager call; native/call/host.h explains the fields."""
+    """Describes a framework to the eager call; native/call/bridge.h explains the fields."""
     exchange = array_type.__dlpack_c_exchange_api__ if allocate else None  # type: ignore[attr-defined]
     mask = sum(1 << element.value for element in holds)
     raw = array_type is RawArray
-    return extension.make_host(array_type, exchange, raw, mask, copy, allocate, adopts_memory)
+    return extension.make_bridge(array_type, exchange, raw, mask, copy, allocate, adopts_memory)
+
+
+NUMPY_BRIDGE: Final = make_bridge(np.ndarray, holds=DTYPES, copy=contiguous_copy)

@@ -11,7 +11,8 @@ from typing import Any
 from ferrule.core import native
 from ferrule.core.errors import Code, Error
 from ferrule.core.forking import fork_safe_lock
-from ferrule.cuda import bridge, finding, libraries, symbols
+from ferrule.cuda import bridge, libraries, symbols
+from ferrule.cuda import locate as finding
 
 #: An operation of native/cuda/program.h with its two operands.
 Instruction = tuple[str, int, int]

@@ -8,7 +8,8 @@ import sys
 from typing import Any
 
 from ferrule.core.errors import Code, Error, SignatureError
-from ferrule.cuda import errors, finding, symbols
+from ferrule.cuda import errors, symbols
+from ferrule.cuda import locate as finding
 
 
 class Library:

@@ -5,8 +5,8 @@ it is the name of an axis of `shard_map`, or a tuple of names. `timeout` is how 
 PyTorch rank waits for the others in each step.
 """
 
-from ferrule.distributed.gathering import all_gather
+from ferrule.distributed.gather import all_gather
 from ferrule.distributed.maxima import amax
-from ferrule.distributed.reducing import all_reduce, reduce_scatter
+from ferrule.distributed.reduce import all_reduce, reduce_scatter
 
 __all__ = ["all_gather", "all_reduce", "amax", "reduce_scatter"]

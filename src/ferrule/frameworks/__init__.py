@@ -1,1 +1,1 @@
-"""One adapter for each framework, imported when its first array arrives."""
+"""One package for each framework, loaded in parts as its arrays arrive."""

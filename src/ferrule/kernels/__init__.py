@@ -1,4 +1,4 @@
-"""Kernels, their registry, and one module for each source of implementations."""
+"""`Kernel`, the one registry, the steps of a call, and the base class of adapters."""
 
 from ferrule.core import native as _native
 

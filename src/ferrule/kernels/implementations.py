@@ -11,9 +11,9 @@ from ferrule.core.devices import BACKENDS, Backend, Device, backend
 from ferrule.core.dtypes import DType, dtype
 from ferrule.core.errors import Code, DeviceError, DTypeError, Error, SignatureError
 from ferrule.core.native import NativeFunction, function_from_handle
-from ferrule.core.plan import Resolved, dim_names
-from ferrule.core.signature import Signature, names_in
 from ferrule.kernels import numba
+from ferrule.signature.lowering import Resolved, dim_names
+from ferrule.signature.syntax import Signature, names_in
 
 _LAZY_FUNCTIONS: Final = (
     inspect.isgeneratorfunction,

@@ -3,53 +3,59 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 from numpy import ndarray
 
 from ferrule.core import devices
-from ferrule.core.adapters import adapter_named, adapter_of_class
-from ferrule.core.devices import Backend
-from ferrule.core.dtypes import DType
-from ferrule.core.errors import SignatureError
+from ferrule.core.devices import Backend, Device
+from ferrule.core.dtypes import DType, DTypeLike
+from ferrule.core.errors import Code, Error, SignatureError
 from ferrule.core.forking import fork_safe_lock
-from ferrule.core.operation import Operation, Vjp
-from ferrule.core.plan import Resolved, make_plan
-from ferrule.core.signature import Signature
+from ferrule.core.frameworks import adapter_named, adapter_of_class
+from ferrule.core.native import NUMPY_BRIDGE
+from ferrule.core.saving import saved_in
 from ferrule.core.tracing import never_rewritten
-from ferrule.frameworks import numpy as numpy_adapter
-from ferrule.frameworks.numpy import HOST as NUMPY_HOST
 from ferrule.kernels.failures import native_error
-from ferrule.kernels.implementations import Implementations
+from ferrule.kernels.implementations import Implementation, Implementations
+from ferrule.signature.lowering import Resolved, make_plan
+from ferrule.signature.syntax import Signature
 
+#: Takes a call's inputs, outputs and cotangents, and returns a gradient for each array input.
+Vjp: TypeAlias = Callable[[tuple[Any, ...], tuple[Any, ...], tuple[Any, ...]], Any]
+_DTypes: TypeAlias = DTypeLike | Iterable[DTypeLike]
 _F = TypeVar("_F")
 _V = TypeVar("_V", bound=Vjp)
 _LOCK = fork_safe_lock()
 
 
+@saved_in("ferrule")
 class Kernel:
-    """Call it with the arrays of any framework. `ferrule.kernel` declares one."""
+    """Call it with the arrays of any framework. `ferrule.kernel` declares one.
+
+    The members that start with an underscore are for Ferrule's adapters.
+    """
 
     def __init__(
         self, signature: Signature, *, _base: Kernel | None = None, _forced: Backend | None = None
     ) -> None:
         self._signature = signature
         self._forced = _forced
+        #: What a traced or stored program holds: the name, and the backend if one is forced.
+        self._operator_name = f"{signature.name}__{_forced.name}" if _forced else signature.name
         self._aliases: tuple[str, ...] = ()
-        # A kernel and its variants with a forced backend share these two.
+        self._vjp: Vjp | None = _base._vjp if _base else None
+        self._gradient_advice = "give it one with kernel.vjp(...)"
+        # A kernel and its copies with a forced backend share these two.
         self._implementations: Implementations = (
             _base._implementations if _base else Implementations(signature)
         )
-        self._variants: dict[Backend | None, Kernel] = _base._variants if _base else {}
-        name = f"{signature.name}__{_forced.name}" if _forced else signature.name
+        self._by_backend: dict[Backend | None, Kernel] = _base._by_backend if _base else {}
         explain = functools.partial(native_error, signature.name)
-        self._plan = make_plan(name, signature, self._resolve, explain)
+        self._plan = make_plan(self._operator_name, signature, self._resolve, explain)
         self._plan.publish()
-        choose = functools.partial(self._implementations.choose, forced=_forced)
-        self._operation = Operation(name, signature, self._plan, choose, self._resolve_on)
-        self._operation.vjp = _base._operation.vjp if _base else None
-        self._variants[_forced] = self
+        self._by_backend[_forced] = self
 
     @never_rewritten
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -57,14 +63,16 @@ class Kernel:
 
         `out=` takes the array, or the tuple of arrays, to write the outputs to.
         """
+        adapter = None
         if args and type(args[0]) is ndarray:
-            result = self._plan.call(NUMPY_HOST, args, kwargs)
+            result = self._plan.call(NUMPY_BRIDGE, args, kwargs)
             if result is not NotImplemented:
                 return result
-        adapter = adapter_of_class(type(args[0])) if args else None
-        if adapter is None or adapter is numpy_adapter:
+        elif args and self._signature.starts_with_array:
+            adapter = adapter_of_class(type(args[0]))
+        if adapter is None:
             adapter = self._find_adapter(args, kwargs)
-        return adapter.call(self._operation, args, kwargs)
+        return adapter.call(self, args, kwargs)
 
     @property
     def name(self) -> str:
@@ -74,7 +82,7 @@ class Kernel:
     @property
     def aliases(self) -> tuple[str, ...]:
         """The operator names that lead to this kernel."""
-        return self._variants[None]._aliases
+        return self._by_backend[None]._aliases
 
     @property
     def signature(self) -> Signature:
@@ -91,7 +99,7 @@ class Kernel:
         function: _F,
         backend: str | Backend = "cpu",
         *,
-        dtypes: Any = None,
+        dtypes: _DTypes | Mapping[str, _DTypes] | None = None,
         order: Sequence[str] | None = None,
     ) -> _F:
         """Adds an implementation, or replaces that for the same backend and dtypes.
@@ -102,60 +110,58 @@ class Kernel:
         """
         with _LOCK:
             self._implementations.add(function, devices.backend(backend), dtypes, order)
-            for variant in self._variants.values():
-                variant._plan.forget()
+            for kernel in self._by_backend.values():
+                kernel._plan.forget()
         return function
 
     def vjp(self, function: _V) -> _V:
         """Sets the gradient: `function(inputs, outputs, cotangents)` gives one per array input."""
+        label = self._signature.short_name
         if self._signature.mutated:
-            raise SignatureError(f"{self._operation.label}: a kernel with mut arguments has no vjp")
+            raise SignatureError(f"{label}: a kernel with mut arguments has no vjp")
         if not callable(function):
-            raise SignatureError(f"{self._operation.label}: the vjp must be callable")
+            raise SignatureError(f"{label}: the vjp must be callable")
         with _LOCK:
-            for variant in self._variants.values():
-                variant._operation.vjp = function
+            for kernel in self._by_backend.values():
+                kernel._vjp = function
         return function
 
     def using(self, backend: str | Backend) -> Kernel:
         """This kernel, held to one backend and that backend's fallback."""
         forced = devices.backend(backend)
         with _LOCK:
-            return self._variants.get(forced) or Kernel(self._signature, _base=self, _forced=forced)
+            known = self._by_backend.get(forced)
+            return known or Kernel(self._signature, _base=self, _forced=forced)
 
     def register(self, framework: str) -> None:
         """Makes the kernel known to a framework now, as loading an exported program needs."""
-        adapter_named(framework).register(self._operation)
+        adapter_named(framework).register(self)
 
     def __repr__(self) -> str:
         forced = f" using {self._forced.name}" if self._forced else ""
         return f"<ferrule kernel {self._signature}{forced}>"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # By name, as functions are: copying or saving a model must not copy its kernels.
-        from ferrule.kernels.registry import lookup
-
-        if self._forced:
-            return Kernel.using, (self._variants[None], self._forced.name)
-        return lookup, (self.name,)
 
     def _find_adapter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The framework of the first array argument, or else of `out`; NumPy with neither."""
         inputs, out = self._signature.inputs, kwargs.get("out")
         arrays = [
             args[i] if i < len(args) else kwargs.get(inputs[i].name)
-            for i in self._operation.array_positions
+            for i in self._signature.array_positions
         ]
         for array in (*arrays, *(out if isinstance(out, (tuple, list)) else (out,))):
             adapter = None if array is None else adapter_of_class(type(array))
             if adapter is not None:
                 return adapter
-        return numpy_adapter
+        return adapter_named("numpy")
 
-    def _resolve(self, device_type: int, index: int, types: tuple[DType | None, ...]) -> Resolved:
-        pairs = zip(self._signature.type_variables, types, strict=True)
-        fixed = {name: element for (name, _), element in pairs if element is not None}
-        return self._resolve_on(devices.from_dlpack(device_type, index), fixed)
+    def _choose(self, device: Device, types: Mapping[str, DType]) -> Implementation:
+        """Raises if no implementation serves a device and types. It compiles nothing."""
+        return self._implementations.choose(device, types, self._forced)
 
-    def _resolve_on(self, device: devices.Device, types: Any) -> Resolved:
+    def _resolve(self, device: Device, types: Mapping[str, DType]) -> Resolved:
         return self._implementations.resolve(device, types, self._forced)
+
+    def _no_gradient(self) -> Error:
+        reason = "it has mut arguments" if self._signature.mut_positions else self._gradient_advice
+        message = f"{self._signature.short_name}: the kernel has no vjp; {reason}"
+        return Error(message, code=Code.UNIMPLEMENTED)

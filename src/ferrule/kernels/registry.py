@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import functools
+import copyreg
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, Final
 
-from ferrule.core.errors import Code, Error, SignatureError
-from ferrule.core.extras import require
+from ferrule.core import frameworks
+from ferrule.core.errors import Code, Error, SignatureError, either
 from ferrule.core.forking import fork_safe_lock
-from ferrule.core.signature import parse
+from ferrule.core.saving import saved_in
 from ferrule.core.tracing import traceable_namespace, traced_as_constant
 from ferrule.kernels.kernel import Kernel
+from ferrule.signature.parser import parse
 
 _LOCK: Final = fork_safe_lock()
-_KERNELS: Final[dict[str, Kernel]] = {}
-_TRACEABLE: Final = traceable_namespace()
+#: An attribute for each kernel, as torch.compile may trace `lookup`.
+_KERNELS: Final = traceable_namespace()
 _ALIASES: Final[dict[str, str]] = {}
 #: Where each kernel and alias was first declared.
 _ORIGINS: Final[dict[str, str]] = {}
@@ -30,7 +31,7 @@ def kernel(signature: str, *, aliases: Iterable[str] = ()) -> Kernel:
     parsed = parse(signature)
     aliases = (aliases,) if isinstance(aliases, str) else tuple(aliases)
     with _LOCK:
-        known = _KERNELS.get(parsed.name)
+        known = _find(parsed.name)
         if known is not None and known.signature != parsed:
             raise _taken(parsed.name, f"declared as {known.signature}")
         if parsed.name in _ALIASES:
@@ -40,13 +41,13 @@ def kernel(signature: str, *, aliases: Iterable[str] = ()) -> Kernel:
                 raise SignatureError(f"an alias is a name such as demo::add_v2, but got {alias!r}")
             if alias == parsed.name:
                 raise SignatureError(f"{alias} cannot be an alias of itself")
-            if alias in _KERNELS:
+            if _find(alias):
                 raise _taken(alias, "a kernel")
             if _ALIASES.get(alias, parsed.name) != parsed.name:
                 raise _taken(alias, f"an alias of {_ALIASES[alias]}")
+
         declared = known or Kernel(parsed)
-        setattr(_TRACEABLE, parsed.name, declared)
-        _KERNELS[parsed.name] = declared
+        setattr(_KERNELS, parsed.name, declared)
         declared._aliases = tuple(dict.fromkeys((*declared._aliases, *aliases)))
         _ALIASES.update(dict.fromkeys(aliases, parsed.name))
         for name in (parsed.name, *aliases):
@@ -54,53 +55,64 @@ def kernel(signature: str, *, aliases: Iterable[str] = ()) -> Kernel:
         return declared
 
 
+@saved_in("ferrule")
 def lookup(name: str) -> Kernel:
     """The kernel with this name or alias."""
-    return getattr(_TRACEABLE, _declared_name(name))  # type: ignore[no-any-return]
+    found: Kernel = getattr(_KERNELS, _declared_name(name))
+    return found
+
+
+def lookup_operator(operator_name: str) -> Kernel:
+    """The kernel behind a name in a traced or stored program, which may force a backend."""
+    name, _, backend = operator_name.rpartition("__")
+    return _find(operator_name) or lookup(name).using(backend)
+
+
+def _find(name: str) -> Kernel | None:
+    found = vars(_KERNELS).get(name)
+    return found if isinstance(found, Kernel) else None
 
 
 @traced_as_constant
 def _declared_name(name: str) -> str:
     name = _ALIASES.get(name, name)
-    if name not in _KERNELS:
+    if _find(name) is None:
         import difflib
 
-        close = difflib.get_close_matches(str(name), [*_KERNELS, *_ALIASES], n=3)
+        close = difflib.get_close_matches(str(name), [*_ORIGINS], n=3)
         hint = f"; did you mean {' or '.join(close)}?" if close else ""
         raise Error(f"no kernel named {name} is declared{hint}", code=Code.NOT_FOUND)
     return name
 
 
+def _reduce(declared: Kernel) -> tuple[Any, tuple[Any, ...]]:
+    """By name, as functions are: copying or saving a model must not copy its kernels."""
+    if declared._forced:
+        return Kernel.using, (declared._by_backend[None], declared._forced.name)
+    return lookup, (declared.name,)
+
+
+copyreg.pickle(Kernel, _reduce)
+
+
 def kernel_name(operator: str, system: str = "ferrule") -> str:
     """The kernel behind an operator. An alias applies once; an unknown name stays as it is."""
-    if _is_paddle(system):
-        return str(_paddle_core()._get_phi_kernel_name(operator))
-    return _ALIASES.get(operator, operator)
+    if system == "ferrule":
+        return _ALIASES.get(operator, operator)
+    return str(_aliases_module(system).kernel_name(operator))
 
 
 def op_names(kernel: str, system: str = "ferrule") -> tuple[str, ...]:
     """The operators that are aliases of a kernel; its own name, if there are none."""
-    aliases = _paddle_aliases() if _is_paddle(system) else dict(_ALIASES)
+    aliases = dict(_ALIASES) if system == "ferrule" else _aliases_module(system).aliases()
     return tuple(sorted(op for op, target in aliases.items() if target == kernel)) or (kernel,)
 
 
-def _is_paddle(system: str) -> bool:
-    if system not in ("ferrule", "paddle"):
-        raise Error(f"unknown system {system!r}; aliases are known for ferrule and paddle")
-    return system == "paddle"
-
-
-def _paddle_core() -> Any:
-    return require("paddle", extra="paddle").base.core
-
-
-@functools.cache
-def _paddle_aliases() -> Mapping[str, str]:
-    # Paddle does not list its map, which also has gradients that are no operators of their own.
-    suffixes = ("", "_grad", "_double_grad")
-    operators = [op + suffix for op in _paddle_core().get_all_op_names() for suffix in suffixes]
-    pairs = ((op, kernel_name(op, "paddle")) for op in operators)
-    return {op: target for op, target in pairs if target != op}
+def _aliases_module(system: str) -> Any:
+    if system not in frameworks.having("aliases"):
+        known = either(["ferrule", *frameworks.having("aliases")])
+        raise Error(f"unknown system {system!r}; aliases are known for {known}")
+    return frameworks.load(system, "aliases")
 
 
 def _taken(name: str, what: str) -> SignatureError:

@@ -1,1 +1,1 @@
-"""Recipes as data, scale layouts and `Quantized`. Its kernels are ordinary Ferrule kernels."""
+"""Formats, recipes, storage and `Quantized`, and the operations on them."""

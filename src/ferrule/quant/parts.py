@@ -2,111 +2,109 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from ferrule.core.adapters import Adapter, adapter_for
-from ferrule.core.dtypes import UINT8, DType, byte_carried, lanes
-from ferrule.core.dtypes import dtype as find_dtype
+from ferrule.core.dtypes import UINT8, DType, DTypeLike
 from ferrule.core.errors import DeviceError, DTypeError, Error, ShapeError, either
-from ferrule.quant import arrays, shapes
-from ferrule.quant.form import Form, check_blocks, make_form
-from ferrule.quant.recipes import label_of, scheme_of
-from ferrule.quant.scheme import WIDE
-from ferrule.quant.static import choose_dtype, constant, refuse, static
+from ferrule.kernels.adapter import Adapter, Tensor, adapter_for
+from ferrule.quant import arrays
+from ferrule.quant.formats import FLOAT_TYPES
+from ferrule.quant.options import cache_by_options, choose_dtype
+from ferrule.quant.recipes import Recipe, label_of, resolve
+from ferrule.quant.spec import QuantizedSpec, make_spec
+from ferrule.signature.binding import Shape
+
+_TENSOR_SCALE_KINDS = ("amax", "global_scale", "global_divisor")
 
 
-@static
-def _form(
-    given: tuple[str, ...],
-    rank: int,
-    recipe: str,
-    layout: Any,
-    scale_layout: Any,
-    flatten_axis: Any,
-    dtype: Any,
-) -> tuple[Form, str]:
-    """The form, and the name of its scales' type."""
-    scheme, label = scheme_of(recipe), label_of(recipe)
-    if scheme.kind == "nvfp4":
-        if len(given) != 1:
-            raise Error(
-                f"from_parts: {label} needs exactly one of amax=, global_scale= and "
-                f"global_divisor=, but got {' and '.join(given) or 'none'}"
-            )
-    elif extra := [n for n in given if n != "amax" or scheme.kind not in ("current", "delayed")]:
-        raise Error(f"from_parts: {label} has no {either(extra)}")
-    dtype = choose_dtype("from_parts: dtype", dtype, WIDE)
-    options = (layout, scale_layout, flatten_axis, rank, dtype, "".join(given))
-    return make_form("from_parts", recipe, *options), scheme.stored_scale
-
-
-def checked(
-    data: Any, scale: Any, tensors: dict[str, Any], options: tuple[Any, ...]
-) -> tuple[str, Any, Any, Any]:
+def check(
+    recipe: Recipe | str,
+    layout: object,
+    scale_layout: object,
+    flatten_axis: object,
+    dtype: DTypeLike,
+    data: Tensor,
+    scale: Tensor,
+    *tensor_scales: float | Tensor,
+) -> tuple[QuantizedSpec, Tensor, Tensor, Tensor]:
     """The fields of a `Quantized`."""
-    adapter = adapter_for(data, "from_parts: data")
-    given = tuple([name for name, value in tensors.items() if value is not None])
-    form, scale_dtype = _form(given, len(data.shape), *options)
-    # By name: Dynamo cannot guard a type that it first met inside the form.
-    element = find_dtype(form.scheme.element)
-    data = _typed(adapter, data, element, "data")
-    shape = shapes.input_shape(form.side, arrays.shape_of(data, element), form.axis)
-    check_blocks("from_parts: the tensor in data", form, shape)
-    if (scale is None) != (form.scheme.kind == "cast"):
-        refuse(Error, f"from_parts: {form.label} {'needs a' if scale is None else 'has no'} scale")
-    if form.scheme.has_blocks:
-        scale = arrays.beside(data, scale, "from_parts: scale")
-        if form.scheme.has_byte_scales:
-            scale = _typed(adapter, scale, find_dtype(scale_dtype), "scale")
+    adapter = adapter_for(data)
+    pairs = zip(_TENSOR_SCALE_KINDS, tensor_scales, strict=True)
+    given = {kind: value for kind, value in pairs if value is not None}
+    spec = _spec(recipe, layout, scale_layout, flatten_axis, dtype, len(data.shape), tuple(given))
+    format, kind = spec.format, spec.tensor_scale_kind
+    data = _typed(adapter, data, format.element, "data")
+    shape = spec.shape_of(data)
+    spec.check_blocks("from_parts: the tensor in data", shape)
+    if (scale is None) != (format.scale is None):
+        raise Error(f"from_parts: {spec.label} {'needs a' if scale is None else 'has no'} scale")
+    if format.has_one_scale:
+        scale = arrays.one_float(data, scale, "from_parts: scale")
+    elif format.scale is not None:
+        scale = arrays.to_framework_of(data, scale, "from_parts: scale")
+        if format.has_byte_scales:
+            scale = _typed(adapter, scale, format.scale, "scale")
         else:
             scale = arrays.as_float32(scale, "from_parts: dtype of scale")
-        scale = _shaped(adapter, form, shape, scale)
-    elif scale is not None:
-        scale = arrays.one_float(data, scale, "from_parts: scale")
-    tensor = None
-    if form.tensor:
-        tensor = arrays.one_float(data, tensors[form.tensor], f"from_parts: {form.tensor}")
+        scale = _shaped(adapter, spec, shape, scale)
+    tensor_scale = arrays.one_float(data, given[kind], f"from_parts: {kind}") if kind else None
     _check_device(adapter, data, scale, "scale")
-    _check_device(adapter, data, tensor, form.tensor)
-    return form.key, data, scale, tensor
+    _check_device(adapter, data, tensor_scale, kind)
+    return spec, data, scale, tensor_scale
 
 
-def _typed(adapter: Adapter, array: Any, element: DType, name: str) -> Any:
+@cache_by_options
+def _spec(
+    recipe: Recipe | str,
+    layout: object,
+    scale_layout: object,
+    flatten_axis: object,
+    dtype: DTypeLike,
+    rank: int,
+    given: tuple[str, ...],
+) -> QuantizedSpec:
+    recipe = resolve(recipe)
+    if recipe._format.has_tensor_scale:
+        if len(given) != 1:
+            raise Error(
+                f"from_parts: {label_of(recipe)} needs exactly one of amax=, global_scale= and "
+                f"global_divisor=, but got {' and '.join(given) or 'none'}"
+            )
+    elif extra := [kind for kind in given if kind != "amax" or not recipe._format.needs_amax]:
+        raise Error(f"from_parts: {label_of(recipe)} has no {either(extra)}")
+    original = choose_dtype("from_parts: dtype", dtype, FLOAT_TYPES)
+    options = (layout, scale_layout, flatten_axis, rank, original, "".join(given))
+    return make_spec("from_parts", recipe, *options)
+
+
+def _typed(adapter: Adapter, array: Tensor, element: DType, name: str) -> Tensor:
+    """`array` in the type in which the framework's kernels return `element`."""
     found = adapter.describe(array).dtype
     if found is not element and found is not UINT8:
-        refuse(
-            DTypeError,
-            f"from_parts: dtype of {name} is expected to be {element} or uint8, but got {found}",
+        raise DTypeError(
+            f"from_parts: dtype of {name} is expected to be {element} or uint8, but got {found}"
         )
-    # NumPy's FP4 has a byte for each code, which a kernel would pack again at every call.
-    unpacked = found is element and lanes(element) > 1 and adapter.name == "numpy"
-    if unpacked or (found is UINT8 and not (adapter.name == "numpy" and byte_carried(element))):
-        return adapter.bitcast(array, element)
-    return array
+    return adapter.as_stored(array, element)
 
 
-def _shaped(adapter: Adapter, form: Form, shape: shapes.Shape, scale: Any) -> Any:
-    wanted = shapes.stored_scale_shape(form.scheme, form.side, shape, form.axis)
-    found = tuple(adapter.describe(scale).shape)
+def _shaped(adapter: Adapter, spec: QuantizedSpec, shape: Shape, scale: Tensor) -> Tensor:
+    storage = spec.storage
+    wanted, found = storage.scale_shape(shape, spec.axis), tuple(adapter.describe(scale).shape)
     if found == wanted:
         return scale
-    if found != shapes.matrix_scale_shape(form.side, shape, form.axis):
-        wanted, found, shape = constant((wanted, found, shape))
-        refuse(
-            ShapeError,
+    if found != storage.matrix_scale_shape(shape, spec.axis):
+        raise ShapeError(
             f"from_parts: shape of scale is expected to be {wanted}, but got {found}: data holds a "
-            f"{form.layout} {form.label} tensor of shape {shape}, with {form.scale_layout} scales",
+            f"{storage.layout} {spec.label} tensor of shape {shape}, with {storage.scale_layout} "
+            "scales"
         )
     return adapter.reshape(scale, wanted)
 
 
-def _check_device(adapter: Adapter, data: Any, part: Any, name: str) -> None:
+def _check_device(adapter: Adapter, data: Tensor, part: Tensor, name: str) -> None:
     if part is None:
         return
     wanted, found = adapter.describe(data).device, adapter.describe(part).device
     if wanted is not None and found is not None and wanted != found:
-        refuse(
-            DeviceError,
+        raise DeviceError(
             f"from_parts: device of {name} is expected to be {wanted}, but got {found} "
-            "(fixed by data)",
+            "(fixed by data)"
         )

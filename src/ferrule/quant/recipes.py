@@ -1,211 +1,255 @@
-"""Recipes: immutable descriptions of how values become codes and scales."""
+"""Recipes. Each is a format, and a rule that chooses its scales."""
 
 from __future__ import annotations
 
-import json
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, ClassVar, Final
+from typing import TYPE_CHECKING, Any, ClassVar, Final, Literal
 
 import numpy as np
 
-from ferrule.core.adapters import adapter_for
-from ferrule.core.dtypes import DType
+from ferrule.core import saving
+from ferrule.core.dtypes import DType, DTypeLike
 from ferrule.core.errors import Error, ShapeError, either
-from ferrule.core.tracing import traceable_namespace
-from ferrule.kernels.registry import lookup
-from ferrule.quant.arrays import as_float32, beside, one_float
-from ferrule.quant.declare import kernel_for
+from ferrule.core.tracing import constant, keep, kept
+from ferrule.frameworks import pytrees
+from ferrule.kernels.adapter import Tensor, adapter_for
 from ferrule.quant.delayed import DelayedState
-from ferrule.quant.modes import MODES, modes_of
-from ferrule.quant.scheme import E2M1, E2M3, E3M2, E4M3, E5M2, WHOLE, WIDE, Scheme
-from ferrule.quant.shapes import product
-from ferrule.quant.static import choose, choose_dtype, constant, is_integer, refuse, static
-from ferrule.quant.variants import DelayedUpdate, TensorScale
+from ferrule.quant.formats import (
+    E2M1,
+    E2M3,
+    E3M2,
+    E4M3,
+    E5M2,
+    E8M0,
+    FLOAT32,
+    FLOAT_TYPES,
+    PER_TENSOR,
+    WHOLE,
+    Format,
+    Rule,
+)
+from ferrule.quant.ops import delayed_update, tensor_scale
+from ferrule.quant.options import (
+    cache_by_options,
+    choose,
+    choose_dtype,
+    choose_integer,
+    is_integer,
+    raise_in_trace,
+    trace_constant,
+)
+from ferrule.quant.scaling_modes import SCALING_MODES, scaling_modes_of
 
 _FP8: Final = (E4M3, E5M2)
 _ELEMENTS: Final = (*_FP8, E2M3, E3M2, E2M1)
+_LARGEST_BLOCK: Final = 1 << 16
+_Options = dict[str, Any]
 
 
 class Recipe:
     """The base of all recipes. `element` is the `ferrule.DType` of the codes."""
 
+    #: The class's name in saved files.
     _kind: ClassVar[str]
-    #: The kind and options as JSON. Tracers and stored programs can hold a string.
-    _key: str
+    _format: Format
+    _rule: Rule
+
     if TYPE_CHECKING:
         __match_args__: ClassVar[tuple[str, ...]]
 
         @property
         def element(self) -> Any: ...
 
+    @staticmethod
+    def _settle(options: _Options) -> tuple[Format, Rule]:
+        """Gives each option its one spelling, or raises an error with the valid choices."""
+        raise NotImplementedError
+
     def __post_init__(self) -> None:
-        given = [constant(getattr(self, name)) for name in self.__match_args__]
-        for name, value in _settle(self._kind, *given):
+        for name, value in kept(_attributes(self._kind, *constant(self._options()))):
             object.__setattr__(self, name, value)
+
+    def _options(self) -> tuple[Any, ...]:
+        return tuple([getattr(self, name) for name in self.__match_args__])
 
     def __repr__(self) -> str:
         shown = []
-        for name in self.__match_args__:
-            value = getattr(self, name)
-            value = value.name if isinstance(value, DType) else value
+        for name, value in _plain_options(self).items():
             if name == "element":
                 shown.append(repr(value))
             elif value != getattr(type(self), name):
                 shown.append(f"{name}={value!r}")
         return f"{type(self).__name__}({', '.join(shown)})"
 
-    @staticmethod
-    def _checked(options: dict[str, Any]) -> dict[str, Any]:
-        """The options as plain values in one spelling, or an error with the valid choices."""
-        raise NotImplementedError
+    def __getstate__(self) -> _Options:
+        return {"version": saving.VERSION, **_plain_options(self)}
+
+    def __setstate__(self, state: _Options) -> None:
+        saving.check_version(state, type(self).__name__)
+        vars(self).update({name: state[name] for name in self.__match_args__ if name in state})
+        self.__post_init__()
 
     @property
     def is_tensor_scaling(self) -> bool:
         """Whether one scale serves the whole tensor."""
-        return self._kind in ("current", "delayed")
+        return self._format.has_one_scale
 
     @property
     def is_block_scaling(self) -> bool:
         """Whether each block has a scale of its own."""
-        return scheme_of(self._key).has_blocks
+        return self._format.has_blocks
 
     @property
     def jax_scaling_mode(self) -> int | None:
         """Transformer Engine's `JAXX_Scaling_Mode`, or None where it has none."""
-        return _modes(self._key)[0]
+        return scaling_modes_of(self._kind, self._format)[0]
 
     @property
     def nvte_scaling_mode(self) -> int:
         """Transformer Engine's `NVTEScalingMode`: 100, invalid, where it has none."""
-        return _modes(self._key)[1]
+        return scaling_modes_of(self._kind, self._format)[1]
 
 
 class _FromAmax(Recipe):
-    def tensor_scale(self, amax: Any) -> tuple[Any, Any]:
+    def tensor_scale(self, amax: float | Tensor) -> tuple[Tensor, Tensor]:
         """The multiplier for a tensor with this maximum, and its reciprocal, as float32[1]."""
-        like = np.empty(0) if isinstance(amax, (int, float)) else amax
-        amax = one_float(like, amax, "tensor_scale: amax")
-        return lookup(tensor_scale_kernel(self._key))(amax)  # type: ignore[no-any-return]
+        return tensor_scale.tensor_scale(self._format, self._rule, amax)
 
 
+@saving.saved_in("ferrule.recipes")
 @dataclass(frozen=True, repr=False)
 class Cast(Recipe):
     """No scaling: values are rounded to `element`, and saturate."""
 
-    element: Any
+    element: DTypeLike
     _kind = "cast"
 
     @staticmethod
-    def _checked(options: dict[str, Any]) -> dict[str, Any]:
-        return {"element": choose_dtype("Cast: element", options["element"], _ELEMENTS)}
+    def _settle(options: _Options) -> tuple[Format, Rule]:
+        options["element"] = choose_dtype("Cast: element", options["element"], _ELEMENTS)
+        return Format(options["element"]), Rule()
 
 
+@saving.saved_in("ferrule.recipes")
 @dataclass(frozen=True, repr=False)
 class Current(_FromAmax):
     """One float32 scale, from the tensor's own maximum."""
 
-    element: Any
+    element: DTypeLike
     #: Whether the scale is a power of two.
     pow2: bool = False
     #: The least maximum to scale for.
     epsilon: float = 0.0
     #: The scale is rounded up to a value of this type first, so that it survives a cast to it.
-    scale_dtype: Any = "float32"
+    scale_dtype: DTypeLike = "float32"
     _kind = "current"
 
     @staticmethod
-    def _checked(options: dict[str, Any]) -> dict[str, Any]:
-        return _float_scale_options("Current", options)
+    def _settle(options: _Options) -> tuple[Format, Rule]:
+        rule = _settle_float_scales("Current", options)
+        return Format(options["element"], PER_TENSOR, FLOAT32), rule
 
 
+@saving.saved_in("ferrule.recipes")
 @dataclass(frozen=True, repr=False)
 class Blockwise(Recipe):
     """A float32 scale for each block; edge blocks may be partial. The options are `Current`'s."""
 
-    element: Any
-    #: (1, 128), (128, 128), or (1, None) for whole rows.
+    element: DTypeLike
+    #: Rows and columns, or (1, None) for whole rows. That, (1, 128) and (128, 128) are the fastest.
     block: tuple[int, int | None] = (1, 128)
     pow2: bool = True
     epsilon: float = 0.0
-    scale_dtype: Any = "float32"
+    scale_dtype: DTypeLike = "float32"
+    #: How the scale is picked: from the block's maximum, or by a search for the least error.
+    rule: Literal["amax", "search"] = "amax"
     _kind = "blockwise"
 
     @staticmethod
-    def _checked(options: dict[str, Any]) -> dict[str, Any]:
-        block = choose("Blockwise: block", options["block"], ((1, 128), (128, 128), (1, None)))
-        return {**_float_scale_options("Blockwise", options), "block": block}
+    def _settle(options: _Options) -> tuple[Format, Rule]:
+        rows, columns = options["block"] = _checked_block(options["block"])
+        rule = _settle_float_scales("Blockwise", options)
+        name = choose("Blockwise: rule", options["rule"], ("amax", "search"))
+        if name == "search" and rule.pow2:
+            raise Error("Blockwise: rule='search' chooses a scale's significand; pass pow2=False")
+        format = Format(options["element"], (rows, columns or WHOLE), FLOAT32)
+        return format, rule._replace(name=name)
 
 
+@saving.saved_in("ferrule.recipes")
 @dataclass(frozen=True, repr=False)
 class MX(Recipe):
     """A power-of-two scale for each 32 values: MXFP8, MXFP6 and MXFP4."""
 
-    element: Any
-    #: How the scale is picked: "up", "floor", "threshold" or "search".
-    rule: str = "up"
+    element: DTypeLike
+    #: How the scale is picked.
+    rule: Literal["up", "floor", "threshold", "search"] = "up"
     block = (1, 32)
     _kind = "mx"
 
     @staticmethod
-    def _checked(options: dict[str, Any]) -> dict[str, Any]:
-        element = choose_dtype("MX: element", options["element"], _ELEMENTS)
+    def _settle(options: _Options) -> tuple[Format, Rule]:
+        element = options["element"] = choose_dtype("MX: element", options["element"], _ELEMENTS)
         rules = ["up", "floor", "threshold", "search"]
         if element in (E5M2, E3M2):
             rules.remove("threshold")  # It is compressed-tensors' rule, which has no such formats.
-        return {
-            "element": element,
-            "rule": choose(f"MX of {element}: rule", options["rule"], rules),
-        }
+        rule = Rule(choose(f"MX of {element}: rule", options["rule"], rules))
+        return Format(element, MX.block, E8M0), rule
 
 
+@saving.saved_in("ferrule.recipes")
 @dataclass(frozen=True, repr=False)
 class NVFP4(_FromAmax):
     """E2M1 codes, an E4M3 scale for each block, and the tensor's maximum."""
 
     #: (1, 16) or (16, 16).
     block: tuple[int, int] = (1, 16)
-    #: How the block's scale is picked: "amax" or "search".
-    rule: str = "amax"
-    element = DType[E2M1]
+    #: How the block's scale is picked.
+    rule: Literal["amax", "search"] = "amax"
+    element = E2M1
     _kind = "nvfp4"
 
     @staticmethod
-    def _checked(options: dict[str, Any]) -> dict[str, Any]:
-        return {
-            "block": choose("NVFP4: block", options["block"], ((1, 16), (16, 16))),
-            "rule": choose("NVFP4: rule", options["rule"], ("amax", "search")),
-        }
+    def _settle(options: _Options) -> tuple[Format, Rule]:
+        block = options["block"] = choose("NVFP4: block", options["block"], ((1, 16), (16, 16)))
+        rule = Rule(choose("NVFP4: rule", options["rule"], ("amax", "search")))
+        return Format(E2M1, block, E4M3, has_tensor_scale=True), rule
 
 
+@saving.saved_in("ferrule.recipes")
 @dataclass(frozen=True, repr=False)
 class Delayed(Recipe):
     """One float32 scale, from the maxima of earlier tensors. It needs only one pass."""
 
-    element: Any
+    element: DTypeLike
     history_len: int = 1024
     #: The multiplier leaves this many powers of two of headroom.
     margin: int = 0
-    #: Which maximum counts: "max" of the history, or "most_recent".
-    algo: str = "max"
+    #: Which maximum counts: the history's largest, or the newest.
+    algo: Literal["max", "most_recent"] = "max"
     #: Whether a tensor of zeros leaves the state as it is.
     hold_on_zero: bool = False
     _kind = "delayed"
 
     @staticmethod
-    def _checked(options: dict[str, Any]) -> dict[str, Any]:
-        return {
-            "element": choose_dtype("Delayed: element", options["element"], _FP8),
-            "history_len": _integer("Delayed: history_len", options["history_len"], 1, 2**31 - 1),
-            "margin": _integer("Delayed: margin", options["margin"], -100, 100),
-            "algo": choose("Delayed: algo", options["algo"], ("max", "most_recent")),
-            "hold_on_zero": choose("Delayed: hold_on_zero", options["hold_on_zero"], (True, False)),
-        }
+    def _settle(options: _Options) -> tuple[Format, Rule]:
+        options.update(
+            element=choose_dtype("Delayed: element", options["element"], _FP8),
+            history_len=choose_integer(
+                "Delayed: history_len", options["history_len"], 1, 2**31 - 1
+            ),
+            margin=choose_integer("Delayed: margin", options["margin"], -100, 100),
+            algo=choose("Delayed: algo", options["algo"], ("max", "most_recent")),
+            hold_on_zero=choose("Delayed: hold_on_zero", options["hold_on_zero"], (True, False)),
+        )
+        return Format(options["element"], PER_TENSOR, FLOAT32), Rule("delayed")
 
-    def init(self, count: int | None = None, *, like: Any = None) -> DelayedState:
-        """The first state, or a batch of `count`: in NumPy, or beside the array `like`."""
-        batch = () if count is None else (_integer("init: count", count, 0, 2**31 - 1),)
+    def init(self, count: int | None = None, *, like: Tensor = None) -> DelayedState:
+        """The first state, or a batch of `count`: in NumPy, or where the array `like` is."""
+        batch = () if count is None else (choose_integer("init: count", count, 0, 2**31 - 1),)
         multiplier = np.ones((*batch, 1), np.float32)
         history = np.zeros((*batch, self.history_len), np.float32)
         if like is None:
@@ -213,177 +257,139 @@ class Delayed(Recipe):
         adapter = adapter_for(like, "init: like")
         return DelayedState(adapter.from_numpy(multiplier, like), adapter.from_numpy(history, like))
 
-    def update(self, state: DelayedState, amax: Any) -> DelayedState:
+    def update(self, state: DelayedState, amax: float | Tensor) -> DelayedState:
         """The state after a tensor with this maximum. A batch takes one maximum for each state."""
         self._check_state(state, "update")
-        if isinstance(amax, (int, float)) or adapter_for(amax, "update: amax").name == "numpy":
-            like = state.multiplier
-        else:
-            like = amax
-        adapter = adapter_for(like)
-        multiplier = beside(like, state.multiplier, "update: state")
-        history = beside(like, state.history, "update: state")
-        if isinstance(amax, (int, float)):
-            amax = one_float(like, amax, "update: amax")
-        amax = adapter.stop_gradient(as_float32(beside(like, amax, "update: amax"), "update: amax"))
-        wanted, shape = tuple(multiplier.shape), tuple(amax.shape)
-        if shape != wanted:
-            if shape != wanted[:-1] and (product(shape), product(wanted)) != (1, 1):
-                refuse(
-                    ShapeError,
-                    f"update: shape of amax is expected to be {wanted} or {wanted[:-1]}, one value "
-                    f"for each state, but got {shape}",
-                )
-            amax = adapter.reshape(amax, wanted)
-        return DelayedState(*lookup(_update_kernel(self._key))(multiplier, history, amax))
+        options = (self._format.element, self.margin, self.algo, self.hold_on_zero)
+        return delayed_update.update(delayed_update.DelayedUpdate(*options), state, amax)
 
-    def _check_state(self, state: Any, caller: str) -> None:
+    def _check_state(self, state: object, caller: str) -> DelayedState:
         if not isinstance(state, DelayedState):
-            refuse(
+            raise_in_trace(
                 Error,
                 f"{caller}: Delayed needs the state from recipe.init() or recipe.update(), but got "
                 f"{type(state).__name__}; Current, MX, Blockwise, NVFP4 and Cast need none",
             )
         if state.history.shape[-1] != self.history_len:
-            refuse(
+            found, wanted = constant((state.history.shape[-1], self.history_len))
+            raise_in_trace(
                 ShapeError,
-                f"{caller}: the state has a history of {state.history.shape[-1]}, but the recipe's "
-                f"history_len is {self.history_len}",
+                f"{caller}: the state has a history of {found}, but the recipe's history_len is "
+                f"{wanted}",
             )
+        return state
 
 
-_CLASSES: Final[dict[str, type[Recipe]]] = {
+CLASSES: Final[dict[str, Any]] = {
     cls._kind: cls for cls in (Cast, Current, Delayed, MX, Blockwise, NVFP4)
 }
+pytrees.register(*CLASSES.values())
 
 
-def _integer(what: str, value: Any, least: int, most: int) -> int:
-    if not is_integer(value) or not least <= value <= most:
+def _checked_block(block: object) -> tuple[int, int | None]:
+    if block == (1, None):
+        return 1, None
+    is_pair = isinstance(block, tuple) and len(block) == 2
+    sizes = [int(size) for size in block if is_integer(size)] if is_pair else []  # type: ignore[attr-defined]
+    if len(sizes) != 2 or not all(0 < size <= _LARGEST_BLOCK for size in sizes):
         raise Error(
-            f"{what} is expected to be an integer from {least} to {most}, but got {value!r}"
+            "Blockwise: block is expected to be two positive sizes, such as (1, 128) or "
+            f"(128, 128), or (1, None), but got {block!r}"
         )
-    return int(value)
+    return sizes[0], sizes[1]
 
 
-def _float_scale_options(name: str, options: dict[str, Any]) -> dict[str, Any]:
+def _settle_float_scales(name: str, options: _Options) -> Rule:
     epsilon = options["epsilon"]
     is_number = is_integer(epsilon) or isinstance(epsilon, float | np.floating)
-    if not is_number or not 0 <= float(epsilon) <= DType["float32"].max:
+    if not is_number or not 0 <= float(epsilon) <= FLOAT32.max:
         raise Error(f"{name}: epsilon is expected to be finite and 0 or more, but got {epsilon!r}")
-    return {
-        "element": choose_dtype(f"{name}: element", options["element"], _FP8),
-        "pow2": choose(f"{name}: pow2", options["pow2"], (True, False)),
-        "epsilon": abs(float(epsilon)),
-        "scale_dtype": choose_dtype(f"{name}: scale_dtype", options["scale_dtype"], WIDE),
-    }
-
-
-@static
-def _settle(kind: str, *values: Any) -> tuple[tuple[str, Any], ...]:
-    """The attributes of a recipe with these options."""
-    cls = _CLASSES[kind]
-    options = cls._checked(dict(zip(cls.__match_args__, values, strict=True)))
-    key = json.dumps({"kind": kind, **options})
-    for name in options.keys() & {"element", "scale_dtype"}:
-        options[name] = DType[options[name]]
-    return (*options.items(), ("_key", key))
-
-
-_BY_KEY: Final = traceable_namespace()
-
-
-@static
-def _load(key: str) -> str:
-    options, name = json.loads(key), f"recipe_{key.encode().hex()}"
-    setattr(_BY_KEY, name, _CLASSES[options.pop("kind")](**options))
-    return name
-
-
-def from_key(key: str) -> Recipe:
-    return getattr(_BY_KEY, _load(key))  # type: ignore[no-any-return]
-
-
-@static
-def scheme_of(key: str) -> Scheme:
-    recipe = from_key(key)
-    rows, columns = getattr(recipe, "block", (None, None))
-    return Scheme(
-        recipe._kind,
-        recipe.element.name,
-        (rows or WHOLE, columns or WHOLE),
-        getattr(recipe, "rule", ""),
-        getattr(recipe, "pow2", False),
-        float(np.float32(getattr(recipe, "epsilon", 0))),
-        str(getattr(recipe, "scale_dtype", "float32")),
+    options.update(
+        element=choose_dtype(f"{name}: element", options["element"], _FP8),
+        pow2=choose(f"{name}: pow2", options["pow2"], (True, False)),
+        epsilon=abs(float(epsilon)),
+        scale_dtype=choose_dtype(f"{name}: scale_dtype", options["scale_dtype"], FLOAT_TYPES),
     )
+    exact = float(np.float32(options["epsilon"]))
+    return Rule("amax", options["pow2"], exact, options["scale_dtype"])
 
 
-@static
-def tensor_scale_kernel(key: str) -> str:
-    return kernel_for(TensorScale(scheme_of(key))).name
+@trace_constant
+@cache_by_options
+def _attributes(kind: str, *values: object) -> str:
+    """The name under which the attributes of a recipe with these options are kept."""
+    options = dict(zip(CLASSES[kind].__match_args__, values, strict=True))
+    format, rule = CLASSES[kind]._settle(options)
+    return keep((*options.items(), ("_format", format), ("_rule", rule)))
 
 
-@static
-def _update_kernel(key: str) -> str:
-    options = json.loads(key)
-    names = ("element", "margin", "algo", "hold_on_zero")
-    return kernel_for(DelayedUpdate(*(options[name] for name in names))).name
+def _plain_options(recipe: Recipe) -> _Options:
+    pairs = zip(recipe.__match_args__, recipe._options(), strict=True)
+    return {name: value.name if isinstance(value, DType) else value for name, value in pairs}
 
 
-PRESETS: Final[Mapping[str, Recipe]] = MappingProxyType(
-    {
-        "fp8": Current(E4M3),
-        "fp8-channel": Blockwise(E4M3, (1, None), pow2=False),
-        "fp8-block": Blockwise(E4M3, (128, 128), pow2=False),
-        "mxfp8": MX(E4M3),
-        "mxfp6": MX(E2M3),
-        "mxfp4": MX(E2M1),
-        "nvfp4": NVFP4(),
-    }
-)
+def to_saved(recipe: Recipe) -> _Options:
+    return {"kind": recipe._kind, **_plain_options(recipe)}
 
 
-@static
-def _preset_key(name: str) -> str:
-    if name.lower() not in PRESETS:
-        raise Error(f"unknown recipe {name!r}; the presets are {either(PRESETS)}")
-    return PRESETS[name.lower()]._key
+def from_saved(saved: Mapping[str, Any]) -> Recipe:
+    recipe: Recipe = CLASSES[saved["kind"]](**{k: v for k, v in saved.items() if k != "kind"})
+    return recipe
 
 
-def key_of(recipe: Recipe | str) -> str:
-    if isinstance(recipe, str):
-        return _preset_key(recipe)
-    if not isinstance(recipe, Recipe):
-        got = f"the class {recipe.__name__}" if isinstance(recipe, type) else type(recipe).__name__
-        raise Error(
-            f"a recipe is expected to be made by ferrule.recipes, or to be {either(PRESETS)}, "
-            f"but got {got}"
-        )
-    return recipe._key
+_PRESETS: Final[dict[str, Recipe]] = {
+    "fp8": Current(E4M3),
+    "fp8-channel": Blockwise(E4M3, (1, None), pow2=False),
+    "fp8-block": Blockwise(E4M3, (128, 128), pow2=False),
+    "mxfp8": MX(E4M3),
+    "mxfp6": MX(E2M3),
+    "mxfp4": MX(E2M1),
+    "nvfp4": NVFP4(),
+}
+PRESETS: Final[Mapping[str, Recipe]] = MappingProxyType(_PRESETS)
 
 
 def resolve(recipe: Recipe | str) -> Recipe:
     """The recipe itself, or the preset of that name."""
-    return recipe if isinstance(recipe, Recipe) else from_key(key_of(recipe))
+    if isinstance(recipe, Recipe):
+        return recipe
+    if not isinstance(recipe, str):
+        got = f"the class {recipe.__name__}" if isinstance(recipe, type) else type(recipe).__name__
+        raise_in_trace(
+            Error,
+            f"a recipe is expected to be made by ferrule.recipes, or to be {either(_PRESETS)}, "
+            f"but got {got}",
+        )
+    if recipe.lower() not in _PRESETS:
+        raise_in_trace(Error, f"unknown recipe {recipe!r}; the presets are {either(_PRESETS)}")
+    return _PRESETS[recipe.lower()]
 
 
-def label_of(key: str) -> str:
+def label_of(recipe: Recipe) -> str:
     """A preset's name, or else the recipe spelled out."""
-    recipe = from_key(key)
-    return next((name for name, known in PRESETS.items() if known == recipe), repr(recipe))
+    return next((name for name, known in _PRESETS.items() if known == recipe), None) or repr(recipe)
 
 
-@static
-def _modes(key: str) -> tuple[int | None, int]:
-    return modes_of(scheme_of(key))
+@functools.cache
+def default_recipe(format: Format) -> Recipe:
+    """The recipe that has this format and its usual rule."""
+    rows, columns = format.block
+    if format.has_tensor_scale:
+        return NVFP4(format.block)
+    if format.scale is E8M0:
+        return MX(format.element)
+    if format.has_blocks:
+        return Blockwise(format.element, (rows, columns or None), pow2=False)
+    return Cast(format.element) if format.scale is None else Current(format.element)
 
 
-def from_scaling_mode(mode: int, element: Any = None) -> Recipe:
+def from_scaling_mode(mode: int, element: DTypeLike | None = None) -> Recipe:
     """The recipe with this `JAXX_Scaling_Mode`. The element is E4M3 by default; NVFP4's is E2M1."""
-    known = {number: found for found, (number, _) in MODES.items() if number is not None}
-    kind, block = known[_integer("from_scaling_mode: mode", mode, 0, len(known) - 1)]
-    allowed = {"cast": _ELEMENTS, "nvfp4": (E2M1,)}.get(kind, _FP8)
+    known = {number: found for found, (number, _) in SCALING_MODES.items() if number is not None}
+    kind, block = known[choose_integer("from_scaling_mode: mode", mode, 0, len(known) - 1)]
+    cls = CLASSES[kind]
+    allowed = {Cast: _ELEMENTS, NVFP4: (E2M1,)}.get(cls, _FP8)
     what = f"from_scaling_mode: the element of mode {mode}"
     element = allowed[0] if element is None else choose_dtype(what, element, allowed)
-    options: dict[str, Any] = {"block": block} if kind == "nvfp4" else {"element": element}
-    return _CLASSES[kind](**options)
+    recipe: Recipe = NVFP4(block) if cls is NVFP4 else cls(element)
+    return recipe

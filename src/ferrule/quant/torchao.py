@@ -8,14 +8,14 @@ from __future__ import annotations
 
 from typing import Any, Final
 
-from ferrule.core.adapters import adapter_for
 from ferrule.core.errors import Code, DeviceError, Error, ShapeError
 from ferrule.core.extras import require
-from ferrule.quant.arrays import check_storage
-from ferrule.quant.form import form_of
-from ferrule.quant.quantized import Quantized
+from ferrule.kernels.adapter import Tensor, adapter_for
+from ferrule.quant.formats import E2M1, E2M3, E3M2, E4M3
+from ferrule.quant.ops.relayout import relayout
 from ferrule.quant.recipes import MX, NVFP4, Recipe
-from ferrule.quant.scheme import E2M1, E2M3, E3M2, SWIZZLE_TILE
+from ferrule.quant.spec import QuantizedSpec
+from ferrule.quant.storage import SWIZZLE_TILE
 
 #: torchao's names for the types that PyTorch lacks.
 _FP6: Final = {E2M3: "fp6_e2m3", E3M2: "fp6_e3m2"}
@@ -29,72 +29,77 @@ def _modules() -> tuple[Any, Any, Any]:
     return require("torch", extra="torch"), mx, nvfp4
 
 
-def _check_parts(caller: str, data: Any, scale: Any) -> None:
-    check_storage(adapter_for(data), data, f"{caller}: data")
-    check_storage(adapter_for(scale), scale, f"{caller}: scale")
+def _check_storage(caller: str, data: Tensor, scale: Tensor) -> None:
+    adapter_for(data).check_storage(data, f"{caller}: data")
+    adapter_for(scale).check_storage(scale, f"{caller}: scale")
 
 
-def to_torchao(q: Quantized) -> Any:
-    form, shape = form_of(q._key), q.shape
-    if not form.scheme.has_byte_scales:
-        raise Error(f"to_torchao: the recipe is expected to be MX or NVFP4, but got {form.label}")
-    if (found := adapter_for(q.data).name) != "torch":
-        raise DeviceError(f"to_torchao: data is expected to be a torch array, but is {found}'s")
-    if len(shape) < 2 or (form.side.colwise and len(shape) > 2):
-        raise ShapeError(f"to_torchao: a {q.layout} tensor of shape {shape} must be a matrix")
+def to_torchao(spec: QuantizedSpec, data: Tensor, scale: Tensor, tensor_scale: Tensor) -> Any:
+    format, storage, shape = spec.format, spec.storage, spec.shape_of(data)
+    if not format.has_byte_scales:
+        raise Error(f"to_torchao: the recipe is expected to be MX or NVFP4, but got {spec.label}")
     torch, mx, nvfp4 = _modules()
-    _check_parts("to_torchao", q.data, q.scale)
-    lines = shape[::-1] if form.side.colwise else shape
+    if not isinstance(data, torch.Tensor):
+        found = adapter_for(data).name
+        raise DeviceError(f"to_torchao: data is expected to be a torch array, but is {found}'s")
+    if len(shape) < 2 or (storage.colwise and len(shape) > 2):
+        raise ShapeError(f"to_torchao: a {storage.layout} tensor of shape {shape} must be a matrix")
+    _check_storage("to_torchao", data, scale)
+    lines = shape[::-1] if storage.colwise else shape
     # torchao swizzles a stack of matrices only where each fills its tiles.
-    whole_tiles = len(shape) == 2 or (lines[-2] % SWIZZLE_TILE[0] == 0 and form.axis == -1)
-    swizzled = q.scale_layout == "swizzled" and whole_tiles
-    q = q.with_scale_layout("swizzled" if swizzled else "compact")
-    data, scale = (part.detach().view(torch.uint8) for part in (q.data, q.scale))
+    whole_tiles = len(shape) == 2 or (lines[-2] % SWIZZLE_TILE[0] == 0 and spec.axis == -1)
+    swizzled = storage.swizzled and whole_tiles
+    options = (spec, "swizzled" if swizzled else "compact")
+    _, scale = adapter_for(data).untraced(relayout, options, (data, scale))
+    data, scale = (part.detach().view(torch.uint8) for part in (data, scale))
     if swizzled:
-        blocks = lines[-1] // form.scheme.block[1]
+        blocks = lines[-1] // format.block[1]
         tiles = (-(-lines[-2] // SWIZZLE_TILE[0]), -(-blocks // SWIZZLE_TILE[1]))
         scale = scale.reshape(*lines[:-2], tiles[0] * _TILE[0], tiles[1] * _TILE[1])
-    if form.side.colwise and not form.side.transposed:
+    if storage.colwise and not storage.transposed:
         data, scale = data.t(), scale if swizzled else scale.t()
     data, scale = data.contiguous(), scale.contiguous()
-    if form.side.colwise:
+    if storage.colwise:
         data, scale = data.t(), scale.t()
-    dtype = q.dtype.to("torch")
-    if form.scheme.kind == "nvfp4":
-        scale, factor = scale.view(torch.float8_e4m3fn), _factor(q).detach().reshape(())
+    dtype = spec.dtype.to("torch")
+    if format.has_tensor_scale:
+        factor = _as_factor(spec.tensor_scale_kind, tensor_scale).detach().reshape(())
+        scale = scale.view(torch.float8_e4m3fn)
         return nvfp4.NVFP4Tensor(data, scale, 16, dtype, factor, is_swizzled_scales=swizzled)
-    element = _FP6.get(form.element.name) or form.element.to("torch")
-    data = data.view(element) if form.element.bits == 8 else data
+    element = _FP6.get(format.element) or format.element.to("torch")
+    data = data.view(element) if format.element.bits == 8 else data
     scale, preference = scale.view(torch.float8_e8m0fnu), mx.KernelPreference.EMULATED
     return mx.MXTensor(data, scale, element, 32, dtype, preference, None, swizzled)
 
 
-def _factor(q: Quantized) -> Any:
+def _as_factor(kind: str, tensor_scale: Tensor) -> Tensor:
     """torchao holds the number that multiplies NVFP4's block scales."""
-    if q.amax is not None:
-        return q.amax / 2688
-    return q.global_scale if q.global_divisor is None else 1 / q.global_divisor
+    if kind == "amax":
+        return tensor_scale / (E2M1.max * E4M3.max)
+    return tensor_scale if kind == "global_scale" else 1 / tensor_scale
 
 
-def from_torchao(tensor: Any) -> Quantized:
+def parts_of(tensor: Any) -> dict[str, Any]:
+    """The arguments of `Quantized.from_parts`."""
     _, mx, nvfp4 = _modules()
     recipe: Recipe
-    options: dict[str, Any] = {}
+    global_scale = None
     if isinstance(tensor, mx.MXTensor):
-        names = {theirs: ours for ours, theirs in _FP6.items()}
-        recipe, width = MX(names.get(tensor.elem_dtype, tensor.elem_dtype)), 32
+        elements = {theirs: ours for ours, theirs in _FP6.items()}
+        recipe = MX(elements.get(tensor.elem_dtype, tensor.elem_dtype))
     elif isinstance(tensor, nvfp4.NVFP4Tensor):
-        recipe, width, factor = NVFP4(), 16, tensor.per_tensor_scale
-        options["global_scale"] = 1.0 if factor is None else factor
+        recipe = NVFP4()
+        global_scale = 1.0 if tensor.per_tensor_scale is None else tensor.per_tensor_scale
     else:
         raise Error(
             "from_torchao: the argument is expected to be an MXTensor or an NVFP4Tensor, "
             f"but got {type(tensor).__name__}"
         )
+    width = recipe._format.block[1]
     if tensor.block_size != width:
         raise Error(f"from_torchao: block_size is expected to be {width}, not {tensor.block_size}")
     data, scale, swizzled = tensor.qdata, tensor.scale, tensor.is_swizzled_scales
-    _check_parts("from_torchao", data, scale)
+    _check_storage("from_torchao", data, scale)
     colwise = data.ndim > 1 and data.stride(-2) < data.stride(-1)
     if colwise and data.ndim > 2:
         raise Error(
@@ -104,14 +109,14 @@ def from_torchao(tensor: Any) -> Quantized:
     if colwise:
         data, scale = data.t(), scale.t()
     scale = scale.reshape(-1) if swizzled else scale.reshape(*data.shape[:-1], scale.shape[-1])
-    if colwise and recipe.element.name != E2M1:
+    if colwise and not recipe._format.is_packed:
         data, scale = data.t().contiguous(), scale if swizzled else scale.t().contiguous()
-    return Quantized.from_parts(
-        data,
-        scale,
-        recipe,
-        layout="colwise" if colwise else "rowwise",
-        scale_layout="swizzled" if swizzled else "compact",
-        dtype=tensor.orig_dtype,
-        **options,
-    )
+    return {
+        "data": data,
+        "scale": scale,
+        "recipe": recipe,
+        "layout": "colwise" if colwise else "rowwise",
+        "scale_layout": "swizzled" if swizzled else "compact",
+        "dtype": tensor.orig_dtype,
+        "global_scale": global_scale,
+    }

@@ -7,7 +7,7 @@ from typing import Any, Final
 import numpy as np
 
 from ferrule.core.dtypes import UINT8, DType, byte_carried, lanes
-from ferrule.core.packing import pack, unpack
+from ferrule.core.memory import pack, unpack
 
 Values = np.ndarray[Any, Any]
 

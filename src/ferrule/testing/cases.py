@@ -10,12 +10,11 @@ from typing import Any, Final, NamedTuple
 
 import numpy as np
 
-from ferrule.core.adapters import ArraySpec
-from ferrule.core.binding import bind
 from ferrule.core.dtypes import UINT8, DType, dtype, lanes
 from ferrule.core.errors import ShapeError, SignatureError
-from ferrule.core.plan import dim_names
-from ferrule.core.signature import MAX_RANK, Array, Dim, Expression, Scalar, Signature
+from ferrule.signature.binding import ArraySpec, bind
+from ferrule.signature.lowering import dim_names
+from ferrule.signature.syntax import MAX_RANK, Array, Dim, Expression, Scalar, Signature
 from ferrule.testing.arrays import STRIDED_LAYOUTS, Values, random_values, repeat_first
 
 _ANY_TYPE: Final = ("float32", "float64", "int32")

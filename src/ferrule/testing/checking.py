@@ -10,18 +10,22 @@ from typing import Any
 
 import numpy as np
 
+from ferrule.core import frameworks as known_frameworks
 from ferrule.core.devices import CPU, backend
-from ferrule.core.dtypes import DType
+from ferrule.core.dtypes import DType, byte_carried
 from ferrule.core.errors import Code, DTypeError, Error, SignatureError
+from ferrule.frameworks.driver import Driver, Function
+from ferrule.frameworks.numpy.adapter import DISPATCH
+from ferrule.kernels.adapter import Tensor
 from ferrule.kernels.kernel import Kernel
-from ferrule.testing.arrays import Values
+from ferrule.testing.arrays import Values, encode, lay_out
 from ferrule.testing.cases import Case, Generator
 from ferrule.testing.comparing import Reference, Tolerance, blaming
-from ferrule.testing.drivers import DRIVERS, Ask, Driver, Function, as_function
 from ferrule.testing.gradients import Gradients, differentiable
-from ferrule.testing.guarding import Guards
+from ferrule.testing.redzones import Guards
 
 _MAPPED_ITEMS = 3
+_FRAMEWORKS = known_frameworks.having("driver")
 
 
 @dataclasses.dataclass
@@ -65,7 +69,7 @@ def check(
             f"and {type(reference).__name__}"
         )
     arrays = [parameter.name for parameter in kernel.signature.arrays]
-    wanted = arrays * gradients if isinstance(gradients, bool) else _names(gradients)
+    wanted = (arrays if gradients else []) if isinstance(gradients, bool) else _names(gradients)
     if unknown := set(wanted).difference(arrays):
         raise SignatureError(f"gradients= takes {', '.join(arrays)}, but got {min(unknown)!r}")
     generator = Generator(kernel.signature, values or {}, seed)
@@ -79,7 +83,7 @@ def check(
     names = _frameworks(frameworks, checker.report)
     # Guarded calls come first: a kernel that strays would corrupt a framework's heap.
     groups = [checker.guarded(types) for types in checker.type_combinations()]
-    drivers = [DRIVERS[name]() for name in names]
+    drivers: list[Driver] = [known_frameworks.load(name, "driver").DRIVER for name in names]
     checker.report.skipped += [f"{d.name} has no CPU backend" for d in drivers if not d.has_cpu()]
     drivers = [driver for driver in drivers if driver.has_cpu()]
     for driver in drivers:
@@ -96,12 +100,35 @@ def _names(given: Sequence[str]) -> list[str]:
 
 def _frameworks(chosen: Sequence[str] | None, report: Report) -> list[str]:
     if chosen is None:
-        absent = [name for name in DRIVERS if importlib.util.find_spec(name) is None]
+        absent = [name for name in _FRAMEWORKS if importlib.util.find_spec(name) is None]
         report.skipped += [f"{name} is not installed" for name in absent]
-        return [name for name in DRIVERS if name not in absent]
-    if unknown := set(_names(chosen)).difference(DRIVERS):
-        raise Error(f"unknown framework {min(unknown)!r}; there are {', '.join(DRIVERS)}")
+        return [name for name in _FRAMEWORKS if name not in absent]
+    if unknown := set(_names(chosen)).difference(_FRAMEWORKS):
+        raise Error(f"unknown framework {min(unknown)!r}; there are {', '.join(_FRAMEWORKS)}")
     return list(dict.fromkeys(["numpy", *_names(chosen)]))
+
+
+def _as_function(kernel: Kernel, case: Case) -> Function:
+    """The case's call, with its scalars held fixed."""
+    positions = [index for index, _, _ in case.arrays()]
+    template = [None if index in positions else value for index, value in enumerate(case.values)]
+    kept = [index for index, parameter in enumerate(case.results) if case.has(parameter)]
+    is_single = len(case.results) == 1
+
+    def call(*arrays: Tensor) -> tuple[Tensor, ...]:
+        values = list(template)
+        for index, array in zip(positions, arrays, strict=True):
+            values[index] = array
+        returned = kernel(*values)
+        return tuple([returned if is_single else returned[index] for index in kept])
+
+    return call
+
+
+def _array(driver: Driver, values: Values, element: DType, layout: str = "contiguous") -> Tensor:
+    """A new array, with the layout's strides if the framework has such."""
+    array = driver.adapter.from_numpy(lay_out(encode(values, element), layout))
+    return driver.adapter.bitcast(array, element) if byte_carried(element) else array
 
 
 class _Checker:
@@ -178,15 +205,15 @@ class _Checker:
         if not self._holds(driver, first):
             return
         for case, expected in group:
-            self._run(driver, driver.name, case, as_function(self._kernel, case), expected)
+            self._run(driver, driver.name, case, _as_function(self._kernel, case), expected)
         if self._compiled and driver.compiler:
-            function = driver.compile(as_function(self._kernel, first))
+            function = driver.compile(_as_function(self._kernel, first))
             self._run(driver, driver.compiler, first, function, answer)
-        if driver.maps:
+        if driver.has_vmap:
             self._map(driver, first)
 
     def _holds(self, driver: Driver, case: Case) -> bool:
-        if not any(case.arrays()) and driver.name != "numpy":
+        if not any(case.arrays()) and driver.has_autograd:
             self.report.skipped.append(f"no array argument can say that a call is {driver.name}'s")
             return False
         lacking = [spec.dtype for spec in case.specs.values() if not driver.holds(spec.dtype)]
@@ -196,14 +223,14 @@ class _Checker:
     def _arrays(self, driver: Driver, case: Case) -> list[Any]:
         return [
             # No framework writes through every layout, and the guarded calls have tried them.
-            driver.array(a, case.specs[p.name].dtype, "contiguous" if p.mut else case.layout)
+            _array(driver, a, case.specs[p.name].dtype, "contiguous" if p.mut else case.layout)
             for _, p, a in case.arrays()
         ]
 
     def _run(
         self, driver: Driver, where: str, case: Case, function: Function, expected: list[Values]
     ) -> None:
-        with driver.scope(case), blaming(case, where):
+        with driver.scope(spec.dtype for spec in case.specs.values()), blaming(case, where):
             results = function(*self._arrays(driver, case))
             self._tolerance.compare(case, list(map(driver.adapter.to_numpy, results)), expected)
         self.report.passed[where] += 1
@@ -219,13 +246,13 @@ class _Checker:
             expected = [np.stack(each) for each in zip(*answers, strict=True)]
             stacked = {i: np.stack([item.values[i] for item in items]) for i in mapped}
             axes = tuple(0 if index in mapped else None for index in every)
-            function = driver.map(as_function(self._kernel, case), axes)
+            function = driver.vmap(_as_function(self._kernel, case), axes)
             self._run(driver, f"{driver.name} vmap", case.with_arrays(stacked), function, expected)
 
     def gradients(
         self, drivers: list[Driver], cases: list[Case], names: Sequence[str], seed: int
     ) -> None:
-        if not names or self._kernel._operation.vjp is None:
+        if not names or self._kernel._vjp is None:
             self.report.skipped += ["the kernel has no vjp"] if names else []
             return
         # Differences are sharpest in wide types, where every framework also has the operators.
@@ -253,25 +280,23 @@ class _Checker:
         self, driver: Driver, case: Case, expected: Gradients, *, compiled: bool
     ) -> None:
         where = f"{driver.compiler if compiled else driver.name} gradient"
-        function = as_function(self._kernel, case)
+        function = _as_function(self._kernel, case)
         present = [index for index, _, _ in case.arrays()]
         specs = [case.specs[parameter.name] for parameter in case.results]
-        with driver.scope(case), blaming(case, where):
+        with driver.scope(spec.dtype for spec in case.specs.values()), blaming(case, where):
             arrays = self._arrays(driver, case)
             cotangents = {
-                i: driver.array(c, specs[i].dtype) for i, c in expected.cotangents.items()
+                i: _array(driver, c, specs[i].dtype) for i, c in expected.cotangents.items()
             }
-            if driver.name == "numpy":
+            if not driver.has_autograd:
                 outputs = function(*arrays)
                 every = [cotangents.get(i, np.zeros_like(y)) for i, y in enumerate(outputs)]
                 given = case.with_arrays(dict(zip(present, arrays, strict=True))).values
-                by_position = self._kernel._operation.gradients(
-                    driver.adapter, given, outputs, every
-                )
+                by_position = DISPATCH.gradients(self._kernel, given, outputs, every)
                 found: Sequence[Any] = [by_position[index] for index in expected.positions]
             else:
                 wanted = [present.index(index) for index in expected.positions]
                 function = driver.compile(function) if compiled else function
-                found = driver.pull_back(function, arrays, Ask(wanted, cotangents))
+                found = driver.pull_back(function, arrays, wanted, cotangents)
             expected.compare([None if g is None else driver.adapter.to_numpy(g) for g in found])
         self.report.passed[where] += 1

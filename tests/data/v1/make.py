@@ -4,6 +4,7 @@ The tests also call `bits`, `operators` and `converted`, and compare with `expec
 """
 
 import hashlib
+import importlib.util
 import itertools
 import json
 import pickle
@@ -160,6 +161,7 @@ def descriptions():
 
 
 def main():
+    assert importlib.util.find_spec("ferrule.quant.scheme"), "this is not the first release"
     x = values(32, 32)
     state = DELAYED.update(DELAYED.init(), 0.5)
     kernel = ferrule.kernel("v1::copy(x: T[n]) -> (y: T[n])")

@@ -8,7 +8,7 @@ from ferrule.checkpoint.dialects.fp8 import Fp8
 from ferrule.checkpoint.dialects.modelopt import ModelOpt
 from ferrule.checkpoint.dialects.mxfp4 import Mxfp4
 from ferrule.checkpoint.dialects.mxfp8 import Mxfp8
-from ferrule.checkpoint.source import Source
+from ferrule.checkpoint.files.source import Source
 from ferrule.core.errors import CheckpointError, Code
 
 #: Where no config says which, the last that recognizes a tensor is taken.

@@ -7,15 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ferrule.checkpoint.architecture import Architecture
-from ferrule.checkpoint.documents import Json
-from ferrule.checkpoint.formats import E4M3, Block, Format
-from ferrule.checkpoint.header import Stored
-from ferrule.checkpoint.weight import Weight
-from ferrule.core.dtypes import dtype
+from ferrule.checkpoint.files.json_io import Json
+from ferrule.checkpoint.files.safetensors import TensorInfo
+from ferrule.checkpoint.model.families import Architecture
+from ferrule.checkpoint.model.weight import Weight
+from ferrule.core.dtypes import UINT8
 from ferrule.core.errors import CheckpointError
-
-_SCALE_TYPES = {"float": "float32", "e8m0": "uint8", "e4m3": E4M3}
+from ferrule.quant.formats import E8M0, FLOAT32, Block, Format
 
 
 @dataclass(frozen=True)
@@ -50,7 +48,7 @@ class Contents:
 
 
 @dataclass(frozen=True)
-class Trouble:
+class LoaderLimitation:
     """How transformers fails to load a weight that is validly stored."""
 
     reason: str
@@ -82,51 +80,56 @@ class Dialect(abc.ABC):
     def config(self, contents: Contents) -> Json:
         """Writes a `quantization_config`."""
 
-    def recognizes(self, tensor: Stored) -> bool:
+    def recognizes(self, tensor: TensorInfo) -> bool:
         """Whether the name of `tensor` points to this dialect."""
         return tensor.name.endswith("weight" + self.spellings[0].scale)
 
     def side_files(self, contents: Contents) -> dict[str, Json]:
         return {}
 
-    def suffixes(self, form: Format) -> Suffixes:
+    def suffixes(self, format: Format) -> Suffixes:
         return self.spellings[0]
 
-    def nearest(self, form: Format) -> Format:
-        """What a weight in `form` becomes here."""
+    def nearest(self, format: Format) -> Format:
+        """What a weight in `format` becomes here."""
         return self.writes[0]
 
-    def trouble(self, module: str, shape: tuple[int, ...], form: Format) -> Trouble | None:
+    def limitation(
+        self, module: str, shape: tuple[int, ...], format: Format
+    ) -> LoaderLimitation | None:
         return None
 
-    def fits_dynamic_inputs(self, columns: int, form: Format) -> bool:
+    def fits_dynamic_inputs(self, columns: int, format: Format) -> bool:
         return True
 
-    def expert_format(self, form: Format) -> Format:
-        """The format closest to `form` in which transformers reads an expert."""
-        return form
+    def expert_format(self, format: Format) -> Format:
+        """The format closest to `format` in which transformers reads an expert."""
+        return format
 
-    def store(self, weight: Weight, form: Format, *, input_scale: bool) -> Weight:
+    def store(self, weight: Weight, format: Format, *, input_scale: bool) -> Weight:
         """The tensors that will hold `weight`."""
-        names = self.suffixes(form)
+        names = self.suffixes(format)
         *stack, rows, columns = weight.shape
-        scale_shape = (*stack, *form.grid(rows, columns)) if form.block[0] else self.scalar_shape
-        if form.is_packed:
+        scale_shape = (
+            (*stack, *format.grid(rows, columns)) if format.has_blocks else self.scalar_shape
+        )
+        scale_type = UINT8 if format.scale is E8M0 else format.scale or FLOAT32
+        if format.is_packed:
             row = (columns // 32, 16) if self.stacks_experts else (columns // 2,)
-            data = Stored(weight.name + names.data, dtype("uint8"), (*stack, rows, *row))
+            data = TensorInfo(weight.name + names.data, UINT8, (*stack, rows, *row))
         else:
-            data = Stored(weight.name + names.data, dtype(form.element), weight.shape)
+            data = TensorInfo(weight.name + names.data, format.element, weight.shape)
 
-        def number(name: str) -> Stored:
-            return Stored(name, dtype("float32"), self.scalar_shape)
+        def number(name: str) -> TensorInfo:
+            return TensorInfo(name, FLOAT32, self.scalar_shape)
 
         return Weight(
             weight.name,
             weight.shape,
             data,
-            form,
-            Stored(weight.name + names.scale, dtype(_SCALE_TYPES[form.scale]), scale_shape),
-            number(weight.name + names.global_scale) if form.has_global_scale else None,
+            format,
+            TensorInfo(weight.name + names.scale, scale_type, scale_shape),
+            number(weight.name + names.global_scale) if format.has_tensor_scale else None,
             number(f"{weight.module}.{names.input_scale}") if input_scale else None,
             self.divides,
             weight.transposed,

@@ -6,24 +6,35 @@ import re
 from collections import Counter
 from typing import Any
 
-from ferrule.checkpoint import formats
-from ferrule.checkpoint.architecture import OUTSIDE_LAYERS, is_expert
 from ferrule.checkpoint.dialects.base import (
     Contents,
     Declaration,
     Dialect,
+    LoaderLimitation,
     Suffixes,
-    Trouble,
     block_of,
     malformed,
     strings,
     unquantized,
 )
 from ferrule.checkpoint.dialects.patterns import Budget, exact_or_regex
-from ferrule.checkpoint.documents import Json
-from ferrule.checkpoint.formats import E4M3, E5M2, FP8, FP8_CHANNEL, MXFP4, MXFP8, NVFP4, Format
-from ferrule.checkpoint.header import Stored
+from ferrule.checkpoint.files.json_io import Json
+from ferrule.checkpoint.files.safetensors import TensorInfo
+from ferrule.checkpoint.model.families import OUTSIDE_LAYERS, is_expert
 from ferrule.core.errors import CheckpointError, Code
+from ferrule.quant.formats import (
+    BFLOAT16,
+    E4M3,
+    E5M2,
+    FLOAT32,
+    FP8,
+    FP8_BLOCK,
+    FP8_CHANNEL,
+    MXFP4,
+    MXFP8,
+    NVFP4,
+    Format,
+)
 
 _PLAIN = Suffixes("", "_scale")
 _PACKED = Suffixes("_packed", "_scale", "_global_scale", "input_global_scale")
@@ -39,38 +50,42 @@ _PLAIN_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
 class CompressedTensors(Dialect):
     name = "compressed-tensors"
-    writes = (FP8_CHANNEL, FP8, formats.FP8_BLOCK, MXFP8, MXFP4, NVFP4)
+    writes = (FP8_CHANNEL, FP8, FP8_BLOCK, MXFP8, MXFP4, NVFP4)
     spellings = (_PACKED, _PLAIN)
     divides = True
     mixes_formats = True
     scalar_shape = (1,)
 
-    def suffixes(self, form: Format) -> Suffixes:
-        return _PACKED if form.is_packed else _PLAIN
+    def suffixes(self, format: Format) -> Suffixes:
+        return _PACKED if format.is_packed else _PLAIN
 
-    def nearest(self, form: Format) -> Format:
-        if form.element == E5M2:
-            narrower = form._replace(element=E4M3)
-            return narrower if narrower in self.writes else formats.FP8_BLOCK
-        return form if form in self.writes else form._replace(scale="float")
+    def nearest(self, format: Format) -> Format:
+        if format.element == E5M2:
+            narrower = format._replace(element=E4M3)
+            return narrower if narrower in self.writes else FP8_BLOCK
+        return format if format in self.writes else format._replace(scale=FLOAT32)
 
-    def recognizes(self, tensor: Stored) -> bool:
+    def recognizes(self, tensor: TensorInfo) -> bool:
         return tensor.name.endswith(("weight_scale", "weight_packed"))
 
-    def fits_dynamic_inputs(self, columns: int, form: Format) -> bool:
-        return columns % (form.block[1] or 1) == 0
+    def fits_dynamic_inputs(self, columns: int, format: Format) -> bool:
+        return columns % (format.block[1] or 1) == 0
 
-    def expert_format(self, form: Format) -> Format:
-        if form.is_packed:
+    def expert_format(self, format: Format) -> Format:
+        if format.is_packed:
             return MXFP4
-        return form if form == FP8 else FP8_CHANNEL
+        return format if format == FP8 else FP8_CHANNEL
 
-    def trouble(self, module: str, shape: tuple[int, ...], form: Format) -> Trouble | None:
-        if not is_expert(module) or self.expert_format(form) == form:
+    def limitation(
+        self, module: str, shape: tuple[int, ...], format: Format
+    ) -> LoaderLimitation | None:
+        if not is_expert(module) or self.expert_format(format) == format:
             return None
-        if form == NVFP4:
-            return Trouble("transformers ignores the global scale of an nvfp4 expert", True)
-        return Trouble(f"transformers cannot load a {form.name} expert", False)
+        if format == NVFP4:
+            return LoaderLimitation(
+                "transformers ignores the global scale of an nvfp4 expert", True
+            )
+        return LoaderLimitation(f"transformers cannot load a {format.name} expert", False)
 
     def declaration(self, config: Json) -> Declaration:
         groups = config.get("config_groups") or {}
@@ -89,17 +104,17 @@ class CompressedTensors(Dialect):
             if ignored(module):
                 return []
             # A name outranks a class.
-            named = [form for targets, form in schemes if targets(module)]
-            return named or [form for targets, form in schemes if targets("Linear")]
+            named = [format for targets, format in schemes if targets(module)]
+            return named or [format for targets, format in schemes if targets("Linear")]
 
         inputs = any(group.get("input_activations") for group in groups.values())
-        return Declaration(declared, [form for _, form in schemes], inputs)
+        return Declaration(declared, [format for _, format in schemes], inputs)
 
     def config(self, contents: Contents) -> Json:
         targets = _targets(contents)
         groups = {
-            f"group_{number}": _group(form, names, contents)
-            for number, (form, names) in enumerate(targets)
+            f"group_{number}": _group(format, names, contents)
+            for number, (format, names) in enumerate(targets)
         }
         kinds = {group["format"] for group in groups.values()}
         ignore = unquantized(contents)
@@ -128,23 +143,25 @@ def _must_expand_while_loading(contents: Contents) -> bool:
     With `dequantize`, which servers ignore, it expands each tensor as it reads it, but knows only
     one format outside the experts.
     """
-    forms = {form for module, form in contents.quantized.items() if not is_expert(module)}
+    formats = {format for module, format in contents.quantized.items() if not is_expert(module)}
     model = contents.model
     is_plain = (
         model.family in _PLAIN_FAMILIES
-        and (model.dtype == "bfloat16" or all(form.scale == "float" for form in forms))
+        and (model.dtype is BFLOAT16 or all(format.scale == FLOAT32 for format in formats))
         and all(re.match(OUTSIDE_LAYERS, module) for module in contents.dense)
     )
-    return model.family is not None and not is_plain and len(forms) <= 1
+    return model.family is not None and not is_plain and len(formats) <= 1
 
 
 def _targets(contents: Contents) -> list[tuple[Format, list[str]]]:
     quantized = contents.quantized
-    experts = {form for module, form in quantized.items() if is_expert(module)}
-    named = {m: form for m, form in quantized.items() if len(experts) > 1 or not is_expert(m)}
-    commonest, *others = (form for form, _ in Counter((named or quantized).values()).most_common())
+    experts = {format for module, format in quantized.items() if is_expert(module)}
+    named = {m: format for m, format in quantized.items() if len(experts) > 1 or not is_expert(m)}
+    commonest, *others = (
+        format for format, _ in Counter((named or quantized).values()).most_common()
+    )
     targets = [(commonest, ["Linear"])]
-    targets += [(other, [m for m, form in named.items() if form == other]) for other in others]
+    targets += [(other, [m for m, format in named.items() if format == other]) for other in others]
     if len(experts) == 1 and experts != {commonest}:
         targets.append((experts.pop(), [_EXPERTS]))
     elif not experts and commonest.is_packed and any(map(is_expert, contents.dense)):
@@ -153,22 +170,22 @@ def _targets(contents: Contents) -> list[tuple[Format, list[str]]]:
     return targets
 
 
-def _group(form: Format, targets: list[str], contents: Contents) -> Json:
-    weights: Json = {"num_bits": 4 if form.is_packed else 8, "type": "float", "symmetric": True}
+def _group(format: Format, targets: list[str], contents: Contents) -> Json:
+    weights: Json = {"num_bits": 4 if format.is_packed else 8, "type": "float", "symmetric": True}
     inputs: Json = {**weights, "dynamic": True, "strategy": "token"}
     has_inputs = contents.dynamic_inputs
     kind = "float-quantized" if has_inputs else "naive-quantized"
-    if form in _GROUPED:
-        kind, strategy, scale = _GROUPED[form]
-        weights |= {"strategy": strategy, "group_size": form.block[1], "scale_dtype": scale}
+    if format in _GROUPED:
+        kind, strategy, scale = _GROUPED[format]
+        weights |= {"strategy": strategy, "group_size": format.block[1], "scale_dtype": scale}
         inputs |= weights
-        if form == NVFP4:
+        if format == NVFP4:
             has_inputs, inputs["dynamic"] = contents.calibrated_inputs, "local"
-    elif form.block[1]:
-        weights |= {"strategy": "block", "block_structure": list(form.block)}
-        inputs |= {"strategy": "group", "group_size": form.block[1]}
+    elif format.block[1]:
+        weights |= {"strategy": "block", "block_structure": list(format.block)}
+        inputs |= {"strategy": "group", "group_size": format.block[1]}
     else:
-        weights["strategy"] = "tensor" if form == FP8 else "channel"
+        weights["strategy"] = "tensor" if format == FP8 else "channel"
     return {
         "format": kind,
         "targets": targets,
@@ -189,10 +206,10 @@ def _read_format(weights: Any) -> Format:
             return MXFP8
         if bits == 8 and strategy == "block":
             return Format(
-                E4M3, block_of(weights.get("block_structure"), "block_structure"), "float"
+                E4M3, block_of(weights.get("block_structure"), "block_structure"), FLOAT32
             )
         if bits == 8 and strategy == "group":
-            return Format(E4M3, block_of([1, size], "group_size"), "float")
+            return Format(E4M3, block_of([1, size], "group_size"), FLOAT32)
         if bits == 8 and strategy in ("tensor", "channel", None):
             return FP8_CHANNEL if strategy == "channel" else FP8
     raise CheckpointError(

@@ -8,15 +8,15 @@ from ferrule.checkpoint.dialects.base import (
     Contents,
     Declaration,
     Dialect,
+    LoaderLimitation,
     Suffixes,
-    Trouble,
     block_of,
     strings,
     unquantized,
 )
 from ferrule.checkpoint.dialects.patterns import parts_or_glob
-from ferrule.checkpoint.documents import Json
-from ferrule.checkpoint.formats import E4M3, FP8, FP8_BLOCK, Format
+from ferrule.checkpoint.files.json_io import Json
+from ferrule.quant.formats import E4M3, E8M0, FLOAT32, FP8, FP8_BLOCK, Format
 
 
 class Fp8(Dialect):
@@ -25,17 +25,19 @@ class Fp8(Dialect):
     spellings = (Suffixes("", "_scale_inv"), Suffixes("", "_scale"))
     always_quantizes_inputs = True
 
-    def nearest(self, form: Format) -> Format:
-        keeps_block = form.is_tiled and form.element == E4M3
-        return Format(E4M3, form.block, "float") if keeps_block else FP8_BLOCK
+    def nearest(self, format: Format) -> Format:
+        keeps_block = format.has_2d_blocks and format.element == E4M3
+        return Format(E4M3, format.block, FLOAT32) if keeps_block else FP8_BLOCK
 
-    def trouble(self, module: str, shape: tuple[int, ...], form: Format) -> Trouble | None:
+    def limitation(
+        self, module: str, shape: tuple[int, ...], format: Format
+    ) -> LoaderLimitation | None:
         # transformers divides each axis by its number of scales, whatever the config says.
-        sizes = list(zip(shape[-2:], form.grid(*shape[-2:]), form.block, strict=True))
+        sizes = list(zip(shape[-2:], format.grid(*shape[-2:]), format.block, strict=True))
         if all(count == 1 or size == count * (block or size) for size, count, block in sizes):
             return None
         is_silent = all(size % count == 0 for size, count, _ in sizes)
-        return Trouble(
+        return LoaderLimitation(
             f"its shape {shape} has partial blocks, which transformers "
             f"{'misreads' if is_silent else 'refuses'} in the {self.name} dialect",
             is_silent,
@@ -43,8 +45,8 @@ class Fp8(Dialect):
 
     def declaration(self, config: Json) -> Declaration:
         skipped = parts_or_glob(strings(config, "modules_to_not_convert", "ignored_layers"))
-        forms = self._formats(config)
-        return Declaration(lambda module: [] if skipped(module) else forms, forms, True)
+        formats = self._formats(config)
+        return Declaration(lambda module: [] if skipped(module) else formats, formats, True)
 
     def _formats(self, config: Json) -> list[Format]:
         if "weight_block_size" not in config:
@@ -52,7 +54,7 @@ class Fp8(Dialect):
         if config["weight_block_size"] is None:
             return [FP8]
         block = block_of(config["weight_block_size"], "weight_block_size")
-        return [Format(E4M3, block, "float"), Format(E4M3, block, "e8m0")]
+        return [Format(E4M3, block, FLOAT32), Format(E4M3, block, E8M0)]
 
     def config(self, contents: Contents) -> Json:
         skipped = unquantized(contents)

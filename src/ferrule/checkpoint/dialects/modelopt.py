@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from ferrule.checkpoint.companions import MODELOPT_CONFIG
 from ferrule.checkpoint.dialects.base import (
     Contents,
     Declaration,
@@ -13,10 +12,11 @@ from ferrule.checkpoint.dialects.base import (
     unquantized,
 )
 from ferrule.checkpoint.dialects.patterns import parts_or_glob
-from ferrule.checkpoint.documents import Json
-from ferrule.checkpoint.formats import FP8, FP8_BLOCK, FP8_CHANNEL, MXFP8, NVFP4
-from ferrule.checkpoint.header import Stored
+from ferrule.checkpoint.files.companions import MODELOPT_CONFIG
+from ferrule.checkpoint.files.json_io import Json
+from ferrule.checkpoint.files.safetensors import TensorInfo
 from ferrule.core.errors import CheckpointError, Code
+from ferrule.quant.formats import FP8, FP8_BLOCK, FP8_CHANNEL, MXFP8, NVFP4
 
 _ALGORITHMS = {
     "NVFP4": [NVFP4],
@@ -34,7 +34,7 @@ class ModelOpt(Dialect):
     writes = (NVFP4,)
     spellings = (Suffixes("", "_scale", "_scale_2", "input_scale"),)
 
-    def recognizes(self, tensor: Stored) -> bool:
+    def recognizes(self, tensor: TensorInfo) -> bool:
         return tensor.name.endswith("weight_scale_2")
 
     def declaration(self, config: Json) -> Declaration:
@@ -46,12 +46,12 @@ class ModelOpt(Dialect):
                 f"quant_algo is {algorithm}; Ferrule reads {', '.join(_ALGORITHMS)}",
                 code=Code.UNIMPLEMENTED,
             )
-        forms = _ALGORITHMS[algorithm]
-        if forms == [NVFP4] and config.get("group_size") not in (None, 16):
+        formats = _ALGORITHMS[algorithm]
+        if formats == [NVFP4] and config.get("group_size") not in (None, 16):
             raise malformed("group_size", config["group_size"], "16 for NVFP4")
         skipped = parts_or_glob(strings(config, "ignore", "exclude_modules"))
         inputs = algorithm not in ("W4A16_NVFP4", "FP8_PB_WO")
-        return Declaration(lambda module: [] if skipped(module) else forms, forms, inputs)
+        return Declaration(lambda module: [] if skipped(module) else formats, formats, inputs)
 
     def config(self, contents: Contents) -> Json:
         return {

@@ -11,9 +11,9 @@ from ferrule.checkpoint.dialects.base import (
     unquantized,
 )
 from ferrule.checkpoint.dialects.patterns import parts_or_glob
-from ferrule.checkpoint.documents import Json
-from ferrule.checkpoint.formats import MXFP4
-from ferrule.checkpoint.header import Stored
+from ferrule.checkpoint.files.json_io import Json
+from ferrule.checkpoint.files.safetensors import TensorInfo
+from ferrule.quant.formats import MXFP4
 
 
 class Mxfp4(Dialect):
@@ -22,7 +22,7 @@ class Mxfp4(Dialect):
     spellings = (Suffixes("_blocks", "_scales"),)
     stacks_experts = True
 
-    def recognizes(self, tensor: Stored) -> bool:
+    def recognizes(self, tensor: TensorInfo) -> bool:
         return tensor.dtype.name == "uint8" and tensor.name.endswith("_blocks")
 
     def declaration(self, config: Json) -> Declaration:

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from ferrule.checkpoint.dialects.base import Contents
 from ferrule.checkpoint.dialects.fp8 import Fp8
-from ferrule.checkpoint.documents import Json
-from ferrule.checkpoint.formats import MXFP8, Format
-from ferrule.checkpoint.header import Stored
+from ferrule.checkpoint.files.json_io import Json
+from ferrule.checkpoint.files.safetensors import TensorInfo
+from ferrule.quant.formats import MXFP8, Format
 
 
 class Mxfp8(Fp8):
     name = "mxfp8"
     writes = (MXFP8,)
 
-    def nearest(self, form: Format) -> Format:
+    def nearest(self, format: Format) -> Format:
         return MXFP8
 
-    def recognizes(self, tensor: Stored) -> bool:
+    def recognizes(self, tensor: TensorInfo) -> bool:
         return tensor.dtype.bits == 8 and super().recognizes(tensor)
 
     def _formats(self, config: Json) -> list[Format]:

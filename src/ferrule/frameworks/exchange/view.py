@@ -7,17 +7,15 @@ import enum
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Final
+from typing import Any
 
 import numpy as np
 
 from ferrule.core.devices import CPU, Device
 from ferrule.core.dtypes import UINT8, DType, lanes
 from ferrule.core.errors import Error, ShapeError
+from ferrule.core.memory import aligned_bytes
 from ferrule.core.native import extension
-
-#: What JAX and IREE ask of an address.
-ALIGNMENT: Final = 64
 
 atexit.register(extension.dlpack_close)
 
@@ -156,10 +154,9 @@ def tidy_strides(
 def allocate(shape: tuple[int, ...], element: DType, packing: Packing) -> View:
     """Dense, aligned host memory."""
     items = item_shape(shape, element, packing)
-    memory = np.empty(math.prod(items) * element.itemsize + ALIGNMENT, np.uint8)
-    address = memory.ctypes.data + -memory.ctypes.data % ALIGNMENT
+    memory = aligned_bytes(max(math.prod(items) * element.itemsize, 1))
     strides = dense_strides(items, element.itemsize)
-    return View(memory, address, element, shape, strides, packing, private=True)
+    return View(memory, memory.ctypes.data, element, shape, strides, packing, private=True)
 
 
 def may_copy(copy: bool | None, reason: str, error: type[Error] = ShapeError) -> None:

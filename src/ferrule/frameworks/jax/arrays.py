@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Sequence
-from typing import Any, Final, cast
+from typing import Final
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from ferrule.core.adapters import Adapter, ArraySpec
 from ferrule.core.dtypes import UINT8, DType, byte_carried, column, lanes
 from ferrule.core.dtypes import dtype as find_dtype
 from ferrule.core.errors import DTypeError
-from ferrule.core.packing import stored_shape
-from ferrule.frameworks import numpy as numpy_adapter
-
-ADAPTER: Final = cast(Adapter, sys.modules["ferrule.frameworks.jax"])
+from ferrule.core.memory import stored_shape
+from ferrule.kernels.dispatch import Dispatcher
+from ferrule.signature.binding import ArraySpec
 
 
 def held_as(element: DType) -> DType:
@@ -38,22 +33,17 @@ def struct_of(spec: ArraySpec) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, held.to("jax"))
 
 
-def describe(array: Any) -> ArraySpec:
+def describe(array: jax.Array) -> ArraySpec:
     """Without a device: JAX places a computation, and refuses arrays that are fixed to two."""
     if jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended):
         raise DTypeError(f"{array.dtype} is not supported; pass jax.random.key_data of a key")
     return ArraySpec(find_dtype(array.dtype), tuple(array.shape))
 
 
-def reshape(array: Any, shape: Sequence[Any]) -> Any:
-    return array.reshape(shape)
+DISPATCH: Final = Dispatcher("jax", describe)
 
 
-def transpose(array: Any, axes: Sequence[int]) -> Any:
-    return array.transpose(axes)
-
-
-def bitcast(array: Any, dtype: DType) -> Any:
+def bitcast(array: jax.Array, dtype: DType) -> jax.Array:
     source, target = describe(array).dtype, held_as(dtype)
     if source is target:
         return array
@@ -64,15 +54,3 @@ def bitcast(array: Any, dtype: DType) -> Any:
     if lanes(target) == 1:
         return result
     return result.reshape(*array.shape[:-1], array.shape[-1] * lanes(target))
-
-
-def to_numpy(array: Any) -> np.ndarray[Any, Any]:
-    return np.asarray(bitcast(array, UINT8) if lanes(describe(array).dtype) > 1 else array)
-
-
-def from_numpy(array: np.ndarray[Any, Any], like: Any = None) -> Any:
-    """Not fixed to a device, so it follows `like` into any computation."""
-    element = numpy_adapter.describe(array).dtype
-    if held_as(element) is not element:
-        return jnp.array(numpy_adapter.bitcast(array, UINT8))
-    return jnp.array(numpy_adapter.contiguous_copy(array))

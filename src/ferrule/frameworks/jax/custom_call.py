@@ -13,14 +13,14 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from ferrule.core import devices
-from ferrule.core.binding import Binding
 from ferrule.core.dtypes import DType
 from ferrule.core.errors import DeviceError, DTypeError, Error
 from ferrule.core.native import extension
-from ferrule.core.operation import Operation
-from ferrule.core.signature import Array
-from ferrule.frameworks.jax.arrays import ADAPTER, struct_of
-from ferrule.frameworks.jax.manual import vary, varying_axes
+from ferrule.frameworks.jax.arrays import DISPATCH, struct_of
+from ferrule.frameworks.jax.shard_map import vary, varying_axes
+from ferrule.kernels.kernel import Kernel
+from ferrule.signature.binding import Binding
+from ferrule.signature.syntax import Array
 
 TARGET: Final = "ferrule_call"
 for _platform, _handler in extension.xla_handlers().items():
@@ -30,15 +30,15 @@ for _platform, _handler in extension.xla_handlers().items():
 class Call(NamedTuple):
     """All that is static about a call. Its operands are the arrays that are not None."""
 
-    operation: Operation
+    kernel: Kernel
     #: The handler's attributes. Floats are bits, so -0.0 and NaN compare as they should.
     numbers: tuple[int, ...]
     text: bytes
 
     @classmethod
-    def of(cls, operation: Operation, values: Sequence[Any]) -> Call:
+    def of(cls, kernel: Kernel, values: Sequence[Any]) -> Call:
         numbers, text = [], b""
-        for parameter, value in zip(operation.signature.inputs, values, strict=True):
+        for parameter, value in zip(kernel.signature.inputs, values, strict=True):
             if isinstance(parameter, Array):
                 number = int(value is not None)
             elif parameter.kind == "float":
@@ -49,17 +49,17 @@ class Call(NamedTuple):
             else:
                 number = int(value)
             numbers.append(number)
-        return cls(operation, tuple(numbers), text)
+        return cls(kernel, tuple(numbers), text)
 
     @property
     def positions(self) -> list[int]:
         """Where each operand stands among the arguments."""
-        return [i for i in self.operation.array_positions if self.numbers[i]]
+        return [i for i in self.kernel.signature.array_positions if self.numbers[i]]
 
     def values(self, operands: Sequence[Any]) -> list[Any]:
         """One value per argument."""
         values, arrays, text = list[Any](), iter(operands), self.text
-        for parameter, number in zip(self.operation.signature.inputs, self.numbers, strict=True):
+        for parameter, number in zip(self.kernel.signature.inputs, self.numbers, strict=True):
             if isinstance(parameter, Array):
                 values.append(next(arrays) if number else None)
             elif parameter.kind == "float":
@@ -72,7 +72,7 @@ class Call(NamedTuple):
         return values
 
     def bind(self, operands: Sequence[Any]) -> Binding:
-        return self.operation.bind(ADAPTER, self.values(operands))
+        return DISPATCH.bind(self.kernel, self.values(operands))
 
 
 def _local_devices() -> list[devices.Device]:
@@ -87,14 +87,14 @@ def _local_devices() -> list[devices.Device]:
     return list(dict.fromkeys(found))
 
 
-def _prepare(operation: Operation, types: Mapping[str, DType], platform: str | None) -> None:
+def _prepare(kernel: Kernel, types: Mapping[str, DType], platform: str | None) -> None:
     """Compiles the implementation before XLA needs it, so that its errors keep their classes.
 
     A trace does not know its platform. If there are two, either may have the implementation, and
     compiling waits for the lowering.
     """
     candidates = [device for device in _local_devices() if platform in (None, device.type)]
-    step = operation.resolve if len(candidates) == 1 else operation.choose
+    step = kernel._resolve if len(candidates) == 1 else kernel._choose
     errors = []
     for device in candidates:
         try:
@@ -110,12 +110,12 @@ def _prepare(operation: Operation, types: Mapping[str, DType], platform: str | N
 def _lower_prepared(
     context: mlir.LoweringRuleContext,
     *values: Any,
-    operation: Operation,
+    kernel: Kernel,
     types: tuple[tuple[str, DType], ...],
 ) -> Sequence[Any]:
     platforms = context.platforms or context.module_context.platforms
     if len(platforms) == 1:
-        _prepare(operation, dict(types), platforms[0])
+        _prepare(kernel, dict(types), platforms[0])
     return values
 
 
@@ -132,16 +132,18 @@ def emit(call: Call, *operands: Any, numbers: Any = None) -> tuple[Any, ...]:
 
     On the CPU, `numbers` may replace the call's own when it runs: an array with their bytes.
     """
-    operation = call.operation
+    kernel = call.kernel
     binding = call.bind(operands)
-    written = [call.positions.index(position) for position in operation.mut_positions]
+    written = [call.positions.index(position) for position in kernel.signature.mut_positions]
     results = [jax.ShapeDtypeStruct(operands[i].shape, operands[i].dtype) for i in written]
-    for output, spec in zip(operation.signature.outputs, binding.outputs, strict=True):
+    for output, spec in zip(kernel.signature.outputs, binding.outputs, strict=True):
         try:
             results.append(struct_of(spec))
         except DTypeError as error:
-            raise DTypeError(f"{operation.label}: cannot return {output.name}: {error}") from None
-    _prepare(operation, binding.types, None)
+            raise DTypeError(
+                f"{kernel.signature.short_name}: cannot return {output.name}: {error}"
+            ) from None
+    _prepare(kernel, binding.types, None)
     if numbers is None:
         inputs, values = operands, np.array(call.numbers, np.int64)
     else:
@@ -150,10 +152,10 @@ def emit(call: Call, *operands: Any, numbers: Any = None) -> tuple[Any, ...]:
         TARGET,
         results,
         input_output_aliases={operand: result for result, operand in enumerate(written)},
-        has_side_effect=not written and not operation.output_count,
-    )(*inputs, kernel=operation.name, text=call.text, values=values)
+        has_side_effect=not written and not kernel.signature.returned,
+    )(*inputs, kernel=kernel._operator_name, text=call.text, values=values)
     if arrays:
-        arrays = _PREPARED.bind(*arrays, operation=operation, types=tuple(binding.types.items()))
-    kept = [True] * len(written) + [not output.scratch for output in operation.signature.outputs]
+        arrays = _PREPARED.bind(*arrays, kernel=kernel, types=tuple(binding.types.items()))
+    kept = [True] * len(written) + [not output.scratch for output in kernel.signature.outputs]
     axes = varying_axes(operands)
     return tuple(vary(array, axes) for array, keep in zip(arrays, kept, strict=True) if keep)

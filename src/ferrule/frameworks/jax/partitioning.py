@@ -16,47 +16,50 @@ from jax.experimental.custom_partitioning import (
     SdyShardingRule,
     custom_partitioning,
 )
-from jax.extend.sharding import GSPMDSharding
-from jaxlib.xla_client import HloSharding, OpSharding
 
-from ferrule.core.splitting import Factor, Rule, Tie, Ties
+from ferrule.frameworks.jax import compat
+from ferrule.signature.sharding import AxisMapping, AxisMappings, Factor, ShardingRule
 
 Function = Callable[..., tuple[Any, ...]]
+#: `jax.lax.pmax` or `jax.lax.psum`.
+Collective = Callable[..., Any]
 _EVERY_DEVICE = "ferrule_devices"
 
 
-def share_maxima(
-    rule: Rule, results: Sequence[Any], largest: Callable[[Any, list[int]], Any]
+def reduce_results(
+    rule: ShardingRule, results: Sequence[Any], reduce: Callable[[Collective, Any, list[int]], Any]
 ) -> tuple[Any, ...]:
-    """`largest(array, factors)` is the maximum over the shards that differ in those factors."""
-    shared = list(results)
+    """`reduce(collective, array, factors)` combines the shards that differ in those factors."""
+    reduced = list(results)
     for index in rule.maxima:
-        tied = [tie.factor for tie in rule.results[index]]
-        factors = [factor for factor in range(len(rule.factors)) if factor not in tied]
         # As integers, because XLA flushes subnormals.
-        bits = largest(jax.lax.bitcast_convert_type(results[index], jnp.int32), factors)
-        shared[index] = jax.lax.bitcast_convert_type(bits, jnp.float32)
-    return tuple(shared)
+        bits = jax.lax.bitcast_convert_type(results[index], jnp.int32)
+        bits = reduce(jax.lax.pmax, bits, rule.reduced_factors(index))
+        reduced[index] = jax.lax.bitcast_convert_type(bits, jnp.float32)
+    for index in rule.sums:
+        reduced[index] = reduce(jax.lax.psum, results[index], rule.reduced_factors(index))
+    return tuple(reduced)
 
 
 def cuts_evenly(factor: Factor, count: int) -> bool:
     return count == 1 or factor.size % (factor.multiple * count) == 0
 
 
-def mappable(apply: Callable[..., tuple[Any, ...]], rule: Rule, function: Function) -> Function:
+def mappable(
+    apply: Callable[..., tuple[Any, ...]], rule: ShardingRule, function: Function
+) -> Function:
     """`apply(rule, function, *operands)`, for which the axis of a `vmap` is one more factor."""
 
     def over_axis(size: int, mapped: Sequence[bool], *operands: Any) -> tuple[Any, Any]:
-        def behind(ties: Ties, has_axis: bool = True) -> Ties:
-            moved = [t._replace(axis=t.axis + has_axis, factor=t.factor + 1) for t in ties]
-            return (*[Tie(0, 0, size)] * has_axis, *moved)
+        def behind(mappings: AxisMappings, has_axis: bool = True) -> AxisMappings:
+            first = [AxisMapping(0, 0, size)] if has_axis else []
+            moved = [m._replace(axis=m.axis + len(first), factor=m.factor + 1) for m in mappings]
+            return (*first, *moved)
 
-        operand_ties = tuple(map(behind, rule.operands, mapped))
-        wider = Rule(
-            (Factor(size), *rule.factors),
-            operand_ties,
-            tuple(map(behind, rule.results)),
-            rule.maxima,
+        wider = rule._replace(
+            factors=(Factor(size), *rule.factors),
+            operands=tuple(map(behind, rule.operands, mapped)),
+            results=tuple(map(behind, rule.results)),
         )
         each = jax.vmap(function, tuple(0 if has_axis else None for has_axis in mapped))
         return mappable(apply, wider, each)(*operands), (True,) * len(rule.results)
@@ -66,8 +69,8 @@ def mappable(apply: Callable[..., tuple[Any, ...]], rule: Rule, function: Functi
     return wrapper  # type: ignore[no-any-return]
 
 
-def on_auto_axes(rule: Rule, function: Function, *operands: Any) -> tuple[Any, ...]:
-    if not any(_units(factor) > 1 for factor in rule.factors):
+def on_auto_axes(rule: ShardingRule, function: Function, *operands: Any) -> tuple[Any, ...]:
+    if not any(_units(factor) > 1 for factor in rule.factors) or not compat.can_partition():
         return function(*operands)
     if not all(isinstance(size, int) and size for array in operands for size in array.shape):
         return function(*operands)
@@ -88,25 +91,27 @@ def _units(factor: Factor) -> int:
     return factor.size // factor.multiple
 
 
-def _shardy_rule(rule: Rule, mesh: Any, operands: Any, results: Any) -> Any:
+def _shardy_rule(rule: ShardingRule, mesh: Any, operands: Any, results: Any) -> Any:
     """Tells Shardy how shardings spread. It wants a name for every axis, and part of one."""
     in_compounds: dict[str, int] = {}
     alone: set[str] = set()
 
-    def mapping(name: str, array: Any, ties: Ties) -> Any:
+    def axis_names(name: str, array: Any, mappings: AxisMappings) -> Any:
         names: list[Any] = [f"{name}_{axis}" for axis in range(len(array.shape))]
-        for tie in ties:
-            units, major = _units(rule.factors[tie.factor]), f"factor{tie.factor}"
-            if units > 1 and array.shape[tie.axis] == units:
-                names[tie.axis] = major
+        for mapping in mappings:
+            units, major = _units(rule.factors[mapping.factor]), f"factor{mapping.factor}"
+            if units > 1 and array.shape[mapping.axis] == units:
+                names[mapping.axis] = major
                 alone.add(major)
             elif units > 1:
-                in_compounds.update({major: units, names[tie.axis]: array.shape[tie.axis] // units})
-                names[tie.axis] = CompoundFactor(major, names[tie.axis])
+                in_compounds.update(
+                    {major: units, names[mapping.axis]: array.shape[mapping.axis] // units}
+                )
+                names[mapping.axis] = CompoundFactor(major, names[mapping.axis])
         return ArrayMapping(*names)
 
     pairs = zip((*operands, *results), (*rule.operands, *rule.results), strict=True)
-    mappings = tuple(mapping(f"array{index}", *pair) for index, pair in enumerate(pairs))
+    mappings = tuple(axis_names(f"array{index}", *pair) for index, pair in enumerate(pairs))
     sizes = {name: size for name, size in in_compounds.items() if name not in alone}
     return SdyShardingRule(mappings[: len(operands)], mappings[len(operands) :], **sizes)
 
@@ -118,27 +123,20 @@ class _Grid(NamedTuple):
     #: Indices into `devices`, with an axis for each factor and a last one for copies.
     tiles: np.ndarray[Any, Any]
 
-    def sharding(self, rank: int, ties: Ties) -> Any:
-        by_axis = {tie.axis: tie.factor for tie in ties}
+    def sharding(self, rank: int, mappings: AxisMappings) -> Any:
+        by_axis = {mapping.axis: mapping.factor for mapping in mappings}
         tiles = _regroup(self.tiles, [by_axis.get(axis) for axis in range(rank)])
-        if tiles.shape[-1] == tiles.size:
-            return GSPMDSharding.get_replicated(self.devices)
-        proto = OpSharding()
-        proto.type = OpSharding.Type.OTHER
-        proto.replicate_on_last_tile_dim = tiles.shape[-1] > 1
-        proto.tile_assignment_dimensions = tiles.shape[: rank + (tiles.shape[-1] > 1)]
-        proto.tile_assignment_devices = np.sort(tiles).ravel().tolist()
-        return GSPMDSharding(self.devices, HloSharding.from_proto(proto))
+        return compat.tiled_sharding(self.devices, tiles, rank)
 
-    def largest(self, array: Any, factors: list[int]) -> Any:
+    def reduce(self, collective: Collective, array: Any, factors: list[int]) -> Any:
         count = math.prod(self.tiles.shape[factor] for factor in factors)
         if count == 1:
             return array
         groups = _regroup(self.tiles, factors).reshape(count, -1).T.tolist()
-        return jax.lax.pmax(array, _EVERY_DEVICE, axis_index_groups=groups)
+        return collective(array, _EVERY_DEVICE, axis_index_groups=groups)
 
-    def shardings(self, arrays: Sequence[Any], ties: Sequence[Ties]) -> tuple[Any, ...]:
-        return tuple(map(self.sharding, (len(array.shape) for array in arrays), ties))
+    def shardings(self, arrays: Sequence[Any], mappings: Sequence[AxisMappings]) -> tuple[Any, ...]:
+        return tuple(map(self.sharding, (len(array.shape) for array in arrays), mappings))
 
 
 def _regroup(tiles: np.ndarray[Any, Any], axes: Sequence[int | None]) -> np.ndarray[Any, Any]:
@@ -148,35 +146,39 @@ def _regroup(tiles: np.ndarray[Any, Any], axes: Sequence[int | None]) -> np.ndar
     return front.reshape(*(1 if axis is None else tiles.shape[axis] for axis in axes), -1)
 
 
-def _grid_of(rule: Rule, array: Any, ties: Ties) -> _Grid:
+def _grid_of(rule: ShardingRule, array: Any, mappings: AxisMappings) -> _Grid:
     """The array's own sharding, less the cuts that the rule forbids."""
-    devices = tuple(array.sharding._device_assignment)
-    found = array.sharding._to_xla_hlo_sharding(len(array.shape))
-    tiles, by_factor = np.arange(len(devices)), {}
-    if found.is_tiled():
-        tiles = np.reshape(found.tile_assignment_devices(), found.tile_assignment_dimensions())
-        for tie in ties:
-            if cuts_evenly(rule.factors[tie.factor], tiles.shape[tie.axis]):
-                by_factor[tie.factor] = tie.axis
+    devices, tiles = compat.tiles_of(array.sharding, len(array.shape))
+    by_factor = {}
+    if tiles is None:
+        tiles = np.arange(len(devices))
+    else:
+        for mapping in mappings:
+            if cuts_evenly(rule.factors[mapping.factor], tiles.shape[mapping.axis]):
+                by_factor[mapping.factor] = mapping.axis
     return _Grid(devices, _regroup(tiles, [by_factor.get(i) for i in range(len(rule.factors))]))
 
 
-def _finest_grid(rule: Rule, arrays: Sequence[Any]) -> _Grid:
+def _finest_grid(rule: ShardingRule, arrays: Sequence[Any]) -> _Grid:
     pairs = zip(arrays, (*rule.operands, *rule.results), strict=False)
-    grids = [_grid_of(rule, array, ties) for array, ties in pairs if array.sharding is not None]
+    grids = [
+        _grid_of(rule, array, mappings) for array, mappings in pairs if array.sharding is not None
+    ]
     return max(grids, key=lambda grid: math.prod(grid.tiles.shape[:-1]))
 
 
-def _infer(rule: Rule, mesh: Any, operands: Any, results: Any) -> tuple[Any, ...]:
+def _infer(rule: ShardingRule, mesh: Any, operands: Any, results: Any) -> tuple[Any, ...]:
     """For GSPMD, the partitioner before Shardy."""
     return _finest_grid(rule, operands).shardings(results, rule.results)
 
 
-def _partition(rule: Rule, function: Function, mesh: Any, operands: Any, results: Any) -> Any:
+def _partition(
+    rule: ShardingRule, function: Function, mesh: Any, operands: Any, results: Any
+) -> Any:
     grid = _finest_grid(rule, (*operands, *results))
     return (
         jax.sharding.Mesh(np.array(grid.devices), (_EVERY_DEVICE,)),
-        lambda *shards: share_maxima(rule, function(*shards), grid.largest),
+        lambda *shards: reduce_results(rule, function(*shards), grid.reduce),
         grid.shardings(results, rule.results),
         grid.shardings(operands, rule.operands),
     )

@@ -13,12 +13,13 @@ from typing import Any, Final
 import jax
 import numpy as np
 
-from ferrule.core.operation import Operation, Vjp, bare
-from ferrule.core.plan import dim_names
-from ferrule.core.signature import Scalar
 from ferrule.frameworks.jax.custom_call import Call, emit
 from ferrule.frameworks.jax.sharding import is_sharded
 from ferrule.frameworks.jax.transforms import trace
+from ferrule.kernels.dispatch import unwrap_single
+from ferrule.kernels.kernel import Kernel, Vjp
+from ferrule.signature.lowering import dim_names
+from ferrule.signature.syntax import Scalar
 
 #: The most functions that a kernel keeps.
 _KEPT: Final = 32
@@ -27,17 +28,19 @@ _BEFORE_SHARING: Final = 8
 
 
 def _jit(call: Call, function: Callable[..., Any]) -> Any:
-    function.__name__ = function.__qualname__ = call.operation.label
+    function.__name__ = function.__qualname__ = call.kernel.signature.short_name
     return jax.jit(function, inline=True)
 
 
 def _with_fixed_scalars(call: Call, vjp: Vjp | None) -> Any:
     """`vjp` is in the key because JAX keeps the gradients that it has traced."""
-    return _jit(call, lambda *operands: bare(trace(call, operands)))
+    return _jit(call, lambda *operands: unwrap_single(trace(call, operands)))
 
 
 def _with_scalar_operand(call: Call) -> Any:
-    return _jit(call, lambda numbers, *operands: bare(emit(call, *operands, numbers=numbers)))
+    return _jit(
+        call, lambda numbers, *operands: unwrap_single(emit(call, *operands, numbers=numbers))
+    )
 
 
 def _is_on_one_cpu(array: Any) -> bool:
@@ -51,12 +54,12 @@ def _is_on_one_cpu(array: Any) -> bool:
 class _Programs:
     """Those of one kernel."""
 
-    def __init__(self, operation: Operation) -> None:
-        dims = dim_names(operation.signature)
+    def __init__(self, kernel: Kernel) -> None:
+        dims = dim_names(kernel.signature)
         #: For each argument, whether it is a number on which no shape depends.
         self._free = [
             isinstance(p, Scalar) and p.kind in ("int", "float") and p.name not in dims
-            for p in operation.signature.inputs
+            for p in kernel.signature.inputs
         ]
         self._first: set[Call] = set()
         self._fixed = functools.lru_cache(_KEPT)(_with_fixed_scalars)
@@ -69,7 +72,7 @@ class _Programs:
             pairs = zip(call.numbers, self._free, strict=True)
             blank = call._replace(numbers=tuple(0 if free else number for number, free in pairs))
             return self._shared(blank)(numbers, *operands)
-        return self._fixed(call, call.operation.vjp)(*operands)
+        return self._fixed(call, call.kernel._vjp)(*operands)
 
     def _numbers(self, call: Call, operands: Sequence[Any]) -> Any:
         """The scalars as an operand; None unless this is a plain eager call on the CPU."""
@@ -87,4 +90,4 @@ _programs_of = functools.cache(_Programs)
 
 def run(call: Call, operands: Sequence[Any]) -> Any:
     """Runs or traces the call."""
-    return _programs_of(call.operation).run(call, operands)
+    return _programs_of(call.kernel).run(call, operands)

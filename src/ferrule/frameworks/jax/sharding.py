@@ -9,24 +9,24 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec
 
-from ferrule.core.errors import Code, Error
-from ferrule.core.splitting import Rule, Ties
-from ferrule.frameworks.jax.manual import vary_alike
+from ferrule.frameworks.jax import compat
+from ferrule.frameworks.jax.gradients import without_gradient
 from ferrule.frameworks.jax.partitioning import (
+    Collective,
     Function,
     cuts_evenly,
     mappable,
     on_auto_axes,
-    share_maxima,
+    reduce_results,
 )
+from ferrule.frameworks.jax.shard_map import vary_alike
+from ferrule.signature.sharding import AxisMappings, ShardingRule
 
 
 class _Tracing(threading.local):
-    #: Whether `run_split` is tracing its function, whose arrays are shards already.
+    #: Whether `run_on_shards` is tracing its function, whose arrays are shards already.
     shards = False
 
 
@@ -68,7 +68,7 @@ def sharded_like(array: Any, like: Any) -> Any:
 
 
 def split(
-    rule: Rule,
+    rule: ShardingRule,
     function: Function,
     with_gradient: Callable[[Function], Function],
     operands: Sequence[Any],
@@ -79,32 +79,25 @@ def split(
         return with_gradient(function)(*vary_alike(operands))
     if not mesh.explicit_axes:
         return with_gradient(mappable(on_auto_axes, rule, function))(*operands)
-    if _axes_of_vmap() or _compiler_shards(mesh):
+    if compat.axes_hidden_by_vmap() or _compiler_shards(mesh):
         return with_gradient(mappable(_on_explicit_axes, rule, function))(*vary_alike(operands))
     return _on_explicit_axes(rule, function, *operands, with_gradient=with_gradient)
 
 
-def _axes_of_vmap() -> frozenset[Any]:
-    """The explicit axes that an enclosing `vmap` hides, and keeps `shard_map` from using."""
-    from jax._src.core import get_axis_env
-
-    return frozenset(get_axis_env().explicit_mesh_axis_names)
-
-
 def _on_explicit_axes(
-    rule: Rule, function: Function, *operands: Any, with_gradient: Any = None
+    rule: ShardingRule, function: Function, *operands: Any, with_gradient: Any = None
 ) -> tuple[Any, ...]:
     mesh = _mesh_of(operands)
     cuts = _explicit_cuts(rule, mesh, operands)
-    in_specs = tuple(_spec(cuts, ties) for ties in rule.operands)
-    out_specs = tuple(_spec(cuts, ties) for ties in rule.results)
+    in_specs = tuple(_spec(cuts, mappings) for mappings in rule.operands)
+    out_specs = tuple(_spec(cuts, mappings) for mappings in rule.results)
 
-    def largest(array: Any, factors: list[int]) -> Any:
+    def reduce(collective: Collective, array: Any, factors: list[int]) -> Any:
         axes = tuple(axis for factor in factors for axis in cuts[factor])
-        return jax.lax.pmax(array, axes) if axes else array
+        return collective(array, axes) if axes else array
 
     def each(*shards: Any) -> tuple[Any, ...]:
-        return share_maxima(rule, function(*shards), largest)
+        return reduce_results(rule, function(*shards), reduce)
 
     with jax.sharding.use_abstract_mesh(mesh):
         arrays = [
@@ -116,65 +109,46 @@ def _on_explicit_axes(
             return tuple(jax.sharding.auto_axes(whole, out_sharding=out_specs)(*arrays))
         # The vjp runs on shards too, and the gradient of `vary_alike` adds up their shares.
         body = with_gradient(each) if with_gradient else each
-        axes = set(mesh.explicit_axes) - _axes_of_vmap()
+        axes = set(mesh.explicit_axes) - compat.axes_hidden_by_vmap()
         if not axes:
             return body(*arrays)
         specs = {"in_specs": in_specs, "out_specs": out_specs, "axis_names": axes}
         return tuple(jax.shard_map(lambda *shards: body(*vary_alike(shards)), **specs)(*arrays))
 
 
-def _explicit_cuts(rule: Rule, mesh: Any, operands: Sequence[Any]) -> list[tuple[Any, ...]]:
+def _explicit_cuts(rule: ShardingRule, mesh: Any, operands: Sequence[Any]) -> list[tuple[Any, ...]]:
     """The mesh axes that cut each factor. The first operand to use an axis decides."""
     cuts: list[tuple[Any, ...]] = [()] * len(rule.factors)
-    for array, ties in zip(operands, rule.operands, strict=True):
+    for array, mappings in zip(operands, rule.operands, strict=True):
         spec = jax.typeof(array).sharding.spec
         entries = [*getattr(spec, "partitions", spec), *[None] * array.ndim]
-        for tie in ties:
-            entry = entries[tie.axis]
+        for mapping in mappings:
+            entry = entries[mapping.axis]
             for axis in entry if isinstance(entry, tuple) else (entry,):
-                finer = (*cuts[tie.factor], axis)
+                finer = (*cuts[mapping.factor], axis)
                 if axis is None or any(axis in axes for axes in cuts):
                     continue
-                if cuts_evenly(rule.factors[tie.factor], math.prod(mesh.shape[a] for a in finer)):
-                    cuts[tie.factor] = finer
+                if cuts_evenly(
+                    rule.factors[mapping.factor], math.prod(mesh.shape[a] for a in finer)
+                ):
+                    cuts[mapping.factor] = finer
     return cuts
 
 
-def _spec(cuts: Sequence[tuple[Any, ...]], ties: Ties) -> Any:
-    by_axis = {tie.axis: cuts[tie.factor] or None for tie in ties}
+def _spec(cuts: Sequence[tuple[Any, ...]], mappings: AxisMappings) -> Any:
+    by_axis = {mapping.axis: cuts[mapping.factor] or None for mapping in mappings}
     return PartitionSpec(*(by_axis.get(axis) for axis in range(max(by_axis, default=-1) + 1)))
 
 
-def without_gradient(message: str, function: Function) -> Function:
-    """`function`, with an error for whoever asks for its gradient, where JAX would give zeros."""
-
-    def forward(*primals: Any) -> tuple[Any, None]:
-        return wrapper(*(primal.value for primal in primals)), None
-
-    def call(*operands: Any) -> tuple[Any, ...]:
-        def backward(_: None, cotangents: Sequence[Any]) -> tuple[None, ...]:
-            for given in cotangents:
-                if not isinstance(given, SymbolicZero) and jnp.issubdtype(given.dtype, jnp.inexact):
-                    raise Error(message, code=Code.UNIMPLEMENTED)
-            return (None,) * len(operands)
-
-        wrapper.defvjp(forward, backward, symbolic_zeros=True)
-        return tuple(wrapper(*operands))
-
-    wrapper: Any = jax.custom_vjp(lambda *operands: function(*operands))
-    return call
-
-
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
-def run_split(
-    rule: Rule, function: Callable[..., Any], options: Any, operands: Sequence[Any]
+def run_on_shards(
+    rule: ShardingRule, function: Callable[..., Any], no_gradient: str, operands: Sequence[Any]
 ) -> tuple[Any, ...]:
     def on_shards(*shards: Any) -> tuple[Any, ...]:
         before, _tracing.shards = _tracing.shards, True
         try:
-            return tuple(function(options, *shards))
+            return tuple(function(*shards))
         finally:
             _tracing.shards = before
 
-    message = f"{options.label}: the kernel has no vjp; {options.gradient_advice}"
-    return split(rule, on_shards, functools.partial(without_gradient, message), operands)
+    return split(rule, on_shards, functools.partial(without_gradient, no_gradient), operands)

@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from ferrule.core.batching import batch_positions, folds_into_batch
 from ferrule.core.dtypes import DType
-from ferrule.core.splitting import batch_rule
-from ferrule.frameworks.jax.arrays import ADAPTER, bitcast, describe
+from ferrule.frameworks.jax.arrays import DISPATCH, bitcast, describe
 from ferrule.frameworks.jax.custom_call import Call, emit
-from ferrule.frameworks.jax.manual import vary, vary_alike, varying_axes
+from ferrule.frameworks.jax.shard_map import vary, vary_alike, varying_axes
 from ferrule.frameworks.jax.sharding import may_be_sharded, sharded_like, split
+from ferrule.signature.batching import batch_positions, folds_into_batch
+from ferrule.signature.sharding import batch_rule
 
 Function = Callable[..., tuple[Any, ...]]
 
@@ -26,7 +26,7 @@ def mappable(call: Call) -> Function:
     function: Any = jax.custom_batching.custom_vmap(lambda *operands: emit(call, *operands))
 
     def rule(size: Any, mapped: Sequence[bool], *operands: Any) -> tuple[Any, Any]:
-        signature = call.operation.signature
+        signature = call.kernel.signature
         rows = list(zip(call.positions, mapped, operands, strict=True))
         if folds_into_batch(signature, {i: array.ndim - 1 for i, has, array in rows if has}):
             batched = batch_positions(signature)
@@ -74,19 +74,19 @@ def _is_inexact(array: Any) -> bool:
 
 def differentiable(call: Call, function: Function) -> Function:
     """`function`, with the kernel's vjp, or with an error for whoever asks for a gradient."""
-    operation = call.operation
+    kernel = call.kernel
 
     def forward(*primals: Any) -> tuple[Any, Any]:
         operands = [primal.value for primal in primals]
         # Through the wrapper, so that a second derivative finds the vjp again.
         results = wrapper(*operands)
-        return results, (operands, results) if operation.vjp else None
+        return results, (operands, results) if kernel._vjp else None
 
     def backward(saved: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
         if all(isinstance(c, SymbolicZero) or not _is_inexact(c) for c in cotangents):
             return (None,) * len(call.positions)
         if saved is None:
-            raise operation.no_gradient()
+            raise kernel._no_gradient()
         # Constants come back as NumPy arrays.
         operands, outputs = jax.tree.map(jnp.asarray, saved)
         filled = [
@@ -95,7 +95,7 @@ def differentiable(call: Call, function: Function) -> Function:
             else None
             for output, given in zip(outputs, cotangents, strict=True)
         ]
-        gradients = operation.gradients(ADAPTER, call.values(operands), outputs, filled)
+        gradients = DISPATCH.gradients(kernel, call.values(operands), outputs, filled)
         return tuple(
             vary(sharded_like(gradients[i].astype(array.dtype), array), varying_axes([array]))
             if gradients[i] is not None and _is_inexact(array)
@@ -112,8 +112,8 @@ def trace(call: Call, operands: Sequence[Any]) -> tuple[Any, ...]:
     """The call, with all of its rules."""
     if not operands or not may_be_sharded(operands):
         return differentiable(call, mappable(call))(*vary_alike(operands))
-    rule = batch_rule(call.operation.signature, call.positions, call.bind(operands))
+    rule = batch_rule(call.kernel.signature, call.positions, call.bind(operands))
     results = list(split(rule, mappable(call), functools.partial(differentiable, call), operands))
-    for index, position in enumerate(call.operation.mut_positions):
+    for index, position in enumerate(call.kernel.signature.mut_positions):
         results[index] = sharded_like(results[index], operands[call.positions.index(position)])
     return tuple(results)

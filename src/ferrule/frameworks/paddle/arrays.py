@@ -9,14 +9,14 @@ import numpy as np
 import paddle
 
 from ferrule.core import devices
-from ferrule.core.adapters import ArraySpec
 from ferrule.core.dtypes import UINT8, DType, byte_carried
 from ferrule.core.dtypes import dtype as find_dtype
 from ferrule.core.errors import DTypeError
-from ferrule.core.native import make_host
-from ferrule.frameworks import numpy as plain
+from ferrule.core.native import make_bridge
 from ferrule.frameworks.exchange import to
-from ferrule.frameworks.exchange.paddle import (
+from ferrule.frameworks.numpy.adapter import ADAPTER as NUMPY
+from ferrule.frameworks.paddle import compat, graph
+from ferrule.frameworks.paddle.exchange import (
     CPU_PLACE,
     SIGNED,
     TYPES,
@@ -25,7 +25,8 @@ from ferrule.frameworks.exchange.paddle import (
     clone,
     on_signed,
 )
-from ferrule.frameworks.paddle import graph
+from ferrule.kernels.dispatch import Dispatcher
+from ferrule.signature.binding import ArraySpec
 
 
 def stored_type(element: DType) -> Any:
@@ -47,7 +48,7 @@ def _allocate(shape: tuple[int, ...], element: DType, device_type: int, index: i
     device = devices.from_dlpack(device_type, index)
     place = CPU_PLACE if device.type == "cpu" else _accelerator(device)
     kind = stored_type(element)
-    array = paddle._C_ops.empty(list(shape), SIGNED.get(kind, kind), place)
+    array = compat.empty(list(shape), SIGNED.get(kind, kind), place)
     return array.view(kind) if kind in SIGNED else array
 
 
@@ -58,7 +59,7 @@ def _accelerator(device: devices.Device) -> Any:
 
 # Outputs come from Paddle's allocator, and the call advises huge pages for them. Memory adopted
 # through DLPack would deadlock in Paddle's table of deleters if the caller imported it again.
-HOST: Final = make_host(paddle.Tensor, holds=TYPES, copy=copy, allocate=_allocate)
+BRIDGE: Final = make_bridge(paddle.Tensor, holds=TYPES, copy=copy, allocate=_allocate)
 
 
 def describe(array: Any) -> ArraySpec:
@@ -70,6 +71,9 @@ def describe(array: Any) -> ArraySpec:
     return ArraySpec(
         find_dtype(array.dtype), shape, devices.CPU if device.type == "cuda_host" else device
     )
+
+
+DISPATCH: Final = Dispatcher("paddle", describe, BRIDGE)
 
 
 def reshape(array: Any, shape: Sequence[Any]) -> Any:
@@ -84,14 +88,6 @@ def reshape(array: Any, shape: Sequence[Any]) -> Any:
     return on_signed(lambda x: paddle.reshape(x, sizes), array)
 
 
-def transpose(array: Any, axes: Sequence[int]) -> Any:
-    if _needs_operator(array):
-        return _moved(
-            lambda x: transpose(x, axes), array, array.dtype, [array.shape[a] for a in axes]
-        )
-    return on_signed(lambda x: paddle.transpose(x, list(axes)), array)
-
-
 def bitcast(array: Any, dtype: DType) -> Any:
     kind = stored_type(dtype)
     if find_dtype(array.dtype).itemsize != dtype.itemsize:
@@ -102,7 +98,7 @@ def bitcast(array: Any, dtype: DType) -> Any:
 
 
 def _empty_like(array: Any, shape: list[int]) -> Any:
-    return paddle._C_ops.empty(shape, array.dtype, array.place)
+    return compat.empty(shape, array.dtype, array.place)
 
 
 def _needs_operator(array: Any) -> bool:
@@ -116,17 +112,9 @@ def _moved(function: Callable[[Any], Any], array: Any, kind: Any, shape: list[in
     return graph.operator("view", lambda x: [copy(function(x))], [array], [(kind, shape)])[0]
 
 
-def stop_gradient(array: Any) -> Any:
-    return array if array.stop_gradient else array.detach()
-
-
-def to_numpy(array: Any) -> np.ndarray[Any, Any]:
-    return to(array, "numpy")  # type: ignore[no-any-return]
-
-
 def from_numpy(array: np.ndarray[Any, Any], like: Any = None) -> Any:
     element = find_dtype(array.dtype)
-    array = plain.to_numpy(array)
+    array = NUMPY.to_numpy(array)
     if byte_carried(element):
         array = array.view(np.uint8)
     if not paddle.in_dynamic_mode():

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, Final
 
 import paddle
-from paddle.base.dygraph.base import _convert_into_variable
 
-from ferrule.core.operation import bare
+from ferrule.frameworks.paddle import compat
+from ferrule.kernels.dispatch import unwrap_single
 
 #: A type and a shape, where -1 is a size that is not known yet.
 Meta = tuple[Any, list[int]]
@@ -18,7 +18,7 @@ _SERIALS: Final = itertools.count()
 
 def traced(value: Any) -> Any:
     """A tensor that the traced function did not get as an argument enters the graph here."""
-    return _convert_into_variable(value) if isinstance(value, paddle.Tensor) else value
+    return compat.to_traced_value(value) if isinstance(value, paddle.Tensor) else value
 
 
 def meta(array: Any) -> Meta:
@@ -35,10 +35,12 @@ def operator(
 
     def run(*tensors: Any) -> Any:
         with paddle.no_grad():
-            return bare(function(*tensors))
+            return unwrap_single(function(*tensors))
 
     def infer(*_: Any) -> Any:
-        return bare([paddle.static.MetaTensor(dtype=kind, shape=shape) for kind, shape in metas])
+        return unwrap_single(
+            [paddle.static.MetaTensor(dtype=kind, shape=shape) for kind, shape in metas]
+        )
 
     names = [f"input{index}" for index in range(len(inputs))]
     # Paddle binds operands by the names in a function's code, and takes no *args.

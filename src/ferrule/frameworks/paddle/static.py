@@ -6,35 +6,32 @@ from collections.abc import Callable, Sequence
 from typing import Any, Final
 
 import paddle
-from paddle.jit.dy2static.py_layer import StaticPyLayerContext
 
 from ferrule.core import devices
-from ferrule.core.adapters import Adapter
 from ferrule.core.dtypes import dtype as find_dtype
 from ferrule.core.dtypes import lanes
 from ferrule.core.errors import Code, DTypeError
-from ferrule.core.operation import Operation, bare
-from ferrule.frameworks.paddle import eager
-from ferrule.frameworks.paddle.arrays import copy, is_differentiable, stored_type
+from ferrule.frameworks.paddle import compat, eager
+from ferrule.frameworks.paddle.arrays import DISPATCH, copy, is_differentiable, stored_type
 from ferrule.frameworks.paddle.graph import meta, operator, traced
+from ferrule.kernels.dispatch import as_tuple, unwrap_single
+from ferrule.kernels.kernel import Kernel
 
 #: The operators that should have had a gradient. Each has a name of its own.
 _WITHOUT_VJP: Final[set[str]] = set()
 
 
-def call(
-    adapter: Adapter, operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    values, out = operation.arrange(adapter, args, kwargs)
+def call(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    values, out = DISPATCH.arrange(kernel, args, kwargs)
     values = [traced(value) for value in values]
     out = out and tuple(map(traced, out))
-    binding = operation.bind(adapter, values, out)
-    operation.choose(devices.device(paddle.device.get_device(), "paddle"), binding.types)
-    arguments = eager.Arguments(adapter, operation, values, binding)
+    binding = DISPATCH.bind(kernel, values, out)
+    kernel._choose(devices.device(paddle.device.get_device(), "paddle"), binding.types)
+    arguments = eager.Arguments(kernel, values, binding)
     arrays = [values[index] for index in arguments.positions]
-    mutated = [values[index] for index in operation.mut_positions]
+    mutated = [values[index] for index in kernel.signature.mut_positions]
     metas = [meta(array) for array in mutated if array is not None]
-    for parameter, spec in zip(operation.signature.outputs, binding.outputs, strict=True):
+    for parameter, spec in zip(kernel.signature.outputs, binding.outputs, strict=True):
         shape = [-1 if size is None else size for size in spec.shape]
         if shape and shape[-1] > 0:
             shape[-1] //= lanes(spec.dtype)
@@ -44,32 +41,32 @@ def call(
     def forward(*tensors: Any) -> Sequence[Any]:
         # A graph sees only what an operator returns, so the kernel writes to copies.
         given = arguments.with_arrays(tensors)
-        for index in set(operation.mut_positions).intersection(arguments.positions):
+        for index in set(kernel.signature.mut_positions).intersection(arguments.positions):
             given[index] = copy(given[index])
-        return [r for r in operation.results(eager.run(adapter, operation, given)) if r is not None]
+        return [r for r in as_tuple(eager.run(kernel, given)) if r is not None]
 
     if not metas:
-        return bare(mutated)
+        return unwrap_single(mutated)
     recorded = paddle.is_grad_enabled() and not all(
         array.stop_gradient for array in (*arrays, *(out or ()))
     )
     if recorded:
-        eager.check_recordable(operation, values, out)
-    fresh = operator(operation.name, forward, arrays, metas)
+        eager.check_recordable(kernel, values, out)
+    fresh = operator(kernel._operator_name, forward, arrays, metas)
     made = iter(fresh)
     written = [None if a is None else _write(next(made), a) for a in (*mutated, *(out or ()))]
     results = [*written, *made]
-    if operation.vjp is not None:
-        return bare(_with_vjp(arguments, arrays, results) if recorded else results)
+    if kernel._vjp is not None:
+        return unwrap_single(_with_vjp(arguments, arrays, results) if recorded else results)
     if paddle.is_grad_enabled() and (sources := _sources(arrays)):
         _WITHOUT_VJP.add(fresh[0].get_defining_op().name())
         # Later operators may overwrite what they get, which must not be a view of a `mut` array.
         results[: len(written)] = [paddle.assign(a) if _has_gradient(a) else a for a in written]
-        results = _without_vjp(operation, sources, results)
-    return bare(results)
+        results = _without_vjp(kernel, sources, results)
+    return unwrap_single(results)
 
 
-def graft(x: Any, result: Any) -> Any:
+def straight_through(x: Any, result: Any) -> Any:
     """`result`, whose gradient goes to `x`."""
     return _layer([traced(x)], [result], lambda dy: [paddle.cast(dy, x.dtype)])[0]
 
@@ -94,7 +91,7 @@ def _layer(
             operands.append(value)
 
     def forward(*_: Any) -> list[Any]:
-        outputs = [paddle._C_ops.share_data(result) for result in results]
+        outputs = [compat.share_data(result) for result in results]
         for output in outputs:
             output.stop_gradient = False
         save(outputs)
@@ -138,21 +135,21 @@ def _sources(values: Sequence[Any]) -> list[Any]:
     return found
 
 
-def _without_vjp(operation: Operation, sources: list[Any], results: list[Any]) -> list[Any]:
+def _without_vjp(kernel: Kernel, sources: list[Any], results: list[Any]) -> list[Any]:
     """Paddle builds the backward graph whether or not it will run, so only running it fails."""
-    live, context = list(filter(_has_gradient, results)), StaticPyLayerContext()
+    live, context = list(filter(_has_gradient, results)), compat.StaticPyLayerContext()
     if not live:
         return results
 
     def refuse(*tensors: Any) -> list[Any]:
         # The backward graph runs whole, with zeros for the outputs that nobody asked about.
         if any(cotangent.astype("bool").any() for cotangent in tensors[len(sources) :]):
-            raise operation.no_gradient()
+            raise kernel._no_gradient()
         return [paddle.zeros_like(source) for source in tensors[: len(sources)]]
 
     def backward(*cotangents: Any) -> list[Any]:
         operands, metas = [*context.saved_tensor(), *cotangents], list(map(meta, sources))
-        return operator(f"{operation.name}_has_no_vjp", refuse, operands, metas)
+        return operator(f"{kernel._operator_name}_has_no_vjp", refuse, operands, metas)
 
     outputs = _layer(sources, live, backward, lambda _: context.save_for_backward(*sources))
     return _replaced(results, outputs)
@@ -160,11 +157,11 @@ def _without_vjp(operation: Operation, sources: list[Any], results: list[Any]) -
 
 def _with_vjp(arguments: eager.Arguments, arrays: list[Any], results: list[Any]) -> list[Any]:
     """The vjp is an operator too, so that it sees real sizes and may use any Python."""
-    operation, context = arguments.operation, StaticPyLayerContext()
+    kernel, context = arguments.kernel, compat.StaticPyLayerContext()
     for result in results:
         if is_differentiable(result) and not _has_gradient(result):
             raise DTypeError(
-                f"{operation.label}: a static graph of Paddle has no gradients of "
+                f"{kernel.signature.short_name}: a static graph of Paddle has no gradients of "
                 f"{find_dtype(result.dtype)}",
                 code=Code.UNIMPLEMENTED,
             )
@@ -190,7 +187,7 @@ def _with_vjp(arguments: eager.Arguments, arrays: list[Any], results: list[Any])
 
     def backward(*cotangents: Any) -> list[Any]:
         operands, metas = [*context.saved_tensor(), *cotangents], [meta(arrays[i]) for i in wanted]
-        return operator(f"{operation.name}_vjp", vjp, operands, metas)
+        return operator(f"{kernel._operator_name}_vjp", vjp, operands, metas)
 
     inputs = [*(arrays[index] for index in wanted), *arrays, *others]
     return _replaced(results, _layer(inputs, live, backward, save))

@@ -7,11 +7,9 @@ from typing import Any
 
 import torch
 
-from ferrule.core.batching import batch_positions, folds_into_batch
 from ferrule.core.errors import ShapeError
-from ferrule.core.operation import Operation, bare
 from ferrule.frameworks.torch.tensors import (
-    ADAPTER,
+    DISPATCH,
     arranged,
     as_integers,
     check_arguments,
@@ -19,48 +17,52 @@ from ferrule.frameworks.torch.tensors import (
     describe,
     empty,
 )
+from ferrule.kernels.dispatch import as_tuple, unwrap_single
+from ferrule.kernels.kernel import Kernel
+from ferrule.signature.batching import batch_positions, folds_into_batch
 
 
 def map_over(
-    operation: Operation, operator: Any, info: Any, axes: Sequence[int | None], *args: Any
+    kernel: Kernel, operator: Any, info: Any, axes: Sequence[int | None], *args: Any
 ) -> tuple[Any, Any]:
     """Returns the outputs, and where their mapped axes are."""
-    check_arguments(operation, args)
+    check_arguments(kernel, args)
     mapped = {i: args[i].movedim(axis, 0) for i, axis in enumerate(axes) if axis is not None}
     # Checked on one example, so that an error shows the shapes that the caller sees.
     example = [_example(mapped[i]) if i in mapped else value for i, value in enumerate(args)]
-    binding = operation.bind(ADAPTER, arranged(operation, example))
-    for position in operation.mut_positions:
+    binding = DISPATCH.bind(kernel, arranged(kernel, example))
+    for position in kernel.signature.mut_positions:
         if position not in mapped:
             raise ShapeError(
-                f"{operation.label}: {operation.signature.inputs[position].name} is written, so "
-                "vmap must map over it too"
+                f"{kernel.signature.short_name}: {kernel.signature.inputs[position].name} is "
+                "written, so vmap must map over it too"
             )
     values = [mapped.get(i, value) for i, value in enumerate(args)]
     # Moving the mapped axis to the front may leave a written array with other strides.
-    staged = [i for i in operation.mut_positions if not mapped[i].is_contiguous()]
+    staged = [i for i in kernel.signature.mut_positions if not mapped[i].is_contiguous()]
     for position in staged:
         values[position] = contiguous_copy(mapped[position])
     size = info.batch_size
-    if folds_into_batch(operation.signature, {i: array.ndim - 1 for i, array in mapped.items()}):
-        for i in batch_positions(operation.signature):
+    if folds_into_batch(kernel.signature, {i: array.ndim - 1 for i, array in mapped.items()}):
+        for i in batch_positions(kernel.signature):
             if i not in mapped and i < len(values) and values[i] is not None:
                 values[i] = values[i].expand(size, *values[i].shape)
         returned = operator(*values)
     elif size == 0:
-        pairs = zip(operation.signature.outputs, binding.outputs, strict=True)
+        pairs = zip(kernel.signature.outputs, binding.outputs, strict=True)
         specs = [spec._replace(shape=(0, *spec.shape)) for p, spec in pairs if not p.scratch]
-        returned = bare([empty(spec, next(iter(mapped.values()))) for spec in specs])
+        returned = unwrap_single([empty(spec, next(iter(mapped.values()))) for spec in specs])
     else:
         calls = [
             operator(*(value[step] if i in mapped else value for i, value in enumerate(values)))
             for step in range(size)
         ]
-        rows = [(call,) if operation.output_count == 1 else call or () for call in calls]
-        returned = bare([_stack(column) for column in zip(*rows, strict=True)])
+        returned = unwrap_single(
+            [_stack(column) for column in zip(*map(as_tuple, calls), strict=True)]
+        )
     for position in staged:
         as_integers(mapped[position]).copy_(as_integers(values[position]))
-    return returned, bare([0] * operation.output_count)
+    return returned, unwrap_single([0] * len(kernel.signature.returned))
 
 
 def _example(mapped: torch.Tensor) -> torch.Tensor:

@@ -15,14 +15,12 @@ import torch
 from ferrule.core.dtypes import DType
 from ferrule.core.errors import Code, DeviceError, ShapeError, SignatureError
 from ferrule.core.forking import fork_safe_lock
-from ferrule.core.operation import Operation, bare
-from ferrule.core.signature import Array, Scalar, Signature
-from ferrule.frameworks.torch import autograd, batching
+from ferrule.frameworks.torch import autograd, batching, compat
 from ferrule.frameworks.torch.tensors import (
-    ADAPTER,
+    BRIDGE,
+    DISPATCH,
     ELEMENTS,
     FP4,
-    HOST,
     arranged,
     as_integers,
     check_arguments,
@@ -32,10 +30,13 @@ from ferrule.frameworks.torch.tensors import (
     is_sharded,
     stored_type,
 )
+from ferrule.kernels.dispatch import as_tuple, unwrap_single
+from ferrule.kernels.kernel import Kernel
+from ferrule.signature.syntax import Array, Scalar, Signature
 
 _LOCK: Final = fork_safe_lock()
 #: With the library that keeps it registered.
-_OPERATORS: Final[dict[str, tuple[Any, Any]]] = {}
+_OPERATORS: Final[dict[Kernel, tuple[Any, Any]]] = {}
 # torch's own dtype type cannot name all of ours.
 _SCALAR_TYPES: Final = {"int": "SymInt", "dtype": "str"}
 #: Where a program may add a kernel of its own, as `register_kernel` and `register_autocast` do.
@@ -48,7 +49,7 @@ _OPEN_KEYS: Final = (
     ),
 )
 #: For each operator, how `torch.library` would record those kernels.
-OPEN_SLOTS: Final[dict[str, frozenset[str]]] = {}
+OPEN_SLOTS: Final[dict[Kernel, frozenset[str]]] = {}
 
 
 def _default(parameter: Array | Scalar) -> str | None:
@@ -70,7 +71,8 @@ def schema(signature: Signature) -> str:
     trailing = True
     for index, parameter in reversed(list(enumerate(signature.inputs))):
         if isinstance(parameter, Array):
-            kind = "Tensor" + f"(a{index}!)" * parameter.mut + "?" * parameter.optional
+            kind = f"Tensor(a{index}!)" if parameter.mut else "Tensor"
+            kind += "?" if parameter.optional else ""
         else:
             kind = _SCALAR_TYPES.get(parameter.kind, parameter.kind)
         default = _default(parameter)
@@ -82,111 +84,113 @@ def schema(signature: Signature) -> str:
         ):
             kind, default = f"{kind}?", "None"
         trailing = trailing and default is not None
-        name = parameter.name + "_" * (
-            keyword.iskeyword(parameter.name) or parameter.name == "self"
-        )
+        is_reserved = keyword.iskeyword(parameter.name) or parameter.name == "self"
+        name = f"{parameter.name}_" if is_reserved else parameter.name
         arguments.insert(0, f"{kind} {name}{f'={default}' if trailing else ''}")
     return f"({', '.join(arguments)}) -> ({', '.join(['Tensor'] * len(signature.returned))})"
 
 
-def _outputs(operation: Operation, returned: Any) -> Any:
-    count = len(operation.mut_positions)
-    return bare(operation.results(returned)[count:]) if count else returned
+def _outputs(kernel: Kernel, returned: Any) -> Any:
+    count = len(kernel.signature.mut_positions)
+    return unwrap_single(as_tuple(returned)[count:]) if count else returned
 
 
-def _run(operation: Operation, *args: Any) -> Any:
+def _run(kernel: Kernel, *args: Any) -> Any:
     # DLPack would pass off int4 and its kin as bytes.
     for value in args:
         if isinstance(value, torch.Tensor) and value.dtype not in ELEMENTS:
-            operation.bind(ADAPTER, arranged(operation, args))
-    returned = operation.plan.call(HOST, args, None)
+            DISPATCH.bind(kernel, arranged(kernel, args))
+    returned = kernel._plan.call(BRIDGE, args, None)
     if returned is NotImplemented:
-        check_arguments(operation, args)
-        returned = operation.run(ADAPTER, HOST, arranged(operation, args))
-    return _outputs(operation, returned)
+        check_arguments(kernel, args)
+        returned = DISPATCH.run(kernel, arranged(kernel, args))
+    return _outputs(kernel, returned)
 
 
-def _fake(operation: Operation, *args: Any) -> Any:
-    values = arranged(operation, args)
-    binding = operation.bind(ADAPTER, values)
+def _fake(kernel: Kernel, *args: Any) -> Any:
+    values = arranged(kernel, args)
+    binding = DISPATCH.bind(kernel, values)
     for parameter, position in zip(
-        operation.signature.mutated, operation.mut_positions, strict=True
+        kernel.signature.mutated, kernel.signature.mut_positions, strict=True
     ):
         if not parameter.strided and not values[position].is_contiguous():
-            _refuse_written(operation, parameter.name, "contiguous, but it has other strides")
+            _refuse_written(kernel, parameter.name, "contiguous, but it has other strides")
     like = next(value for value in values if isinstance(value, torch.Tensor))
     device = describe(like).device
     if device is not None and device.type != "meta":
-        operation.choose(device, binding.types)
-    pairs = zip(operation.signature.outputs, binding.outputs, strict=True)
-    return bare([empty(spec, like) for output, spec in pairs if not output.scratch])
+        kernel._choose(device, binding.types)
+    pairs = zip(kernel.signature.outputs, binding.outputs, strict=True)
+    return unwrap_single([empty(spec, like) for output, spec in pairs if not output.scratch])
 
 
-def _refuse_written(operation: Operation, name: str, problem: str) -> None:
-    raise ShapeError(f"{operation.label}: {name} is written, so it is expected to be {problem}")
+def _refuse_written(kernel: Kernel, name: str, problem: str) -> None:
+    raise ShapeError(
+        f"{kernel.signature.short_name}: {name} is written, so it is expected to be {problem}"
+    )
 
 
-def _check_resolved(operation: Operation, values: Sequence[Any]) -> None:
-    for position in operation.mut_positions:
+def _check_resolved(kernel: Kernel, values: Sequence[Any]) -> None:
+    for position in kernel.signature.mut_positions:
         if values[position].is_conj() or values[position].is_neg():
-            name = operation.signature.inputs[position].name
-            _refuse_written(operation, name, "resolved, but it is a lazy negation")
+            name = kernel.signature.inputs[position].name
+            advice = "call .resolve_conj().resolve_neg() first"
+            _refuse_written(kernel, name, f"resolved, but it is a lazy negation; {advice}")
 
 
-def _shard_or(operation: Operation, kernel: Callable[..., Any], keys: Any, *args: Any) -> Any:
+def _shard_or(kernel: Kernel, unsharded: Callable[..., Any], keys: Any, *args: Any) -> Any:
     """Takes DTensors before their own dispatch does, which knows no rule for the operator."""
     if not any(map(is_sharded, args)):
-        return kernel(keys, *args)
+        return unsharded(keys, *args)
     from ferrule.frameworks.torch import sharding
 
-    return _outputs(operation, sharding.call(operation, arranged(operation, args), None))
+    return _outputs(kernel, sharding.call(kernel, arranged(kernel, args), None))
 
 
-def _note_writes(operation: Operation, operator: Any, keys: Any, *args: Any) -> Any:
-    _check_resolved(operation, args)
-    torch._C._increment_version([args[position] for position in operation.mut_positions])
-    return operator.redispatch(keys & torch._C._after_ADInplaceOrView_keyset, *args)
+def _note_writes(kernel: Kernel, operator: Any, keys: Any, *args: Any) -> Any:
+    _check_resolved(kernel, args)
+    compat.increment_version([args[position] for position in kernel.signature.mut_positions])
+    while keys.has(torch.DispatchKey.ADInplaceOrView):
+        keys = keys.remove(keys.highestPriorityTypeId())
+    return operator.redispatch(keys, *args)
 
 
-def _define(operation: Operation) -> tuple[Any, Any]:
-    namespace, _, name = operation.name.partition("::")
+def _define(kernel: Kernel) -> tuple[Any, Any]:
+    namespace, _, name = kernel._operator_name.partition("::")
     # torch.ops and its namespaces have attributes of their own, such as `name`.
     group = getattr(torch.ops, namespace)
-    if not isinstance(group, torch._ops._OpNamespace) or hasattr(group, name):
+    if not isinstance(group, type(torch.ops.aten)) or hasattr(group, name):
         raise SignatureError(
-            f"torch already has an operator {operation.name}, or an attribute of that name; "
+            f"torch already has an operator {kernel._operator_name}, or an attribute of that name; "
             "declare the kernel by another name",
             code=Code.ALREADY_EXISTS,
         )
     library = torch.library.Library(namespace, "FRAGMENT")
-    run, fake = functools.partial(_run, operation), functools.partial(_fake, operation)
+    run, fake = functools.partial(_run, kernel), functools.partial(_fake, kernel)
     # First, because torch.ops.NS.NAME takes the first overload whose schema fits.
-    operator = _overload(operation, library, "", run, fake)
-    if _may_return_fp4(operation.signature):
-        _overload(
-            operation, library, "bytes", _in_bytes(operation, run), _in_bytes(operation, fake)
-        )
+    operator = _overload(kernel, library, "", run, fake)
+    if _may_return_fp4(kernel.signature):
+        _overload(kernel, library, "bytes", _in_bytes(run), _in_bytes(fake))
     spellings = (name, f"{name}.default")
-    OPEN_SLOTS[operation.name] = frozenset(
+    OPEN_SLOTS[kernel] = frozenset(
         f"{namespace}/{spelling}/{key}" for spelling in spellings for key in _OPEN_KEYS
     )
     return operator, library
 
 
-def _overload(operation: Operation, library: Any, overload: str, run: Any, fake: Any) -> Any:
-    namespace, _, packet = operation.name.partition("::")
+def _overload(kernel: Kernel, library: Any, overload: str, run: Any, fake: Any) -> Any:
+    namespace, _, packet = kernel._operator_name.partition("::")
     name = f"{packet}.{overload}" if overload else packet
-    library.define(name + schema(operation.signature), tags=[torch.Tag.pt2_compliant_tag])
+    library.define(name + schema(kernel.signature), tags=[torch.Tag.pt2_compliant_tag])
     operator = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
     library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(operator, fake, lib=library)
     torch.library.register_vmap(
-        operator, functools.partial(batching.map_over, operation, operator), lib=library
+        operator, functools.partial(batching.map_over, kernel, operator), lib=library
     )
-    outermost = functools.partial(_shard_or, operation, autograd.kernel_for(operation, operator))
+    outermost = functools.partial(_shard_or, kernel, autograd.kernel_for(kernel, operator))
     library.impl(name, outermost, "Autograd", with_keyset=True)
-    if operation.mut_positions:
-        note_writes = functools.partial(_note_writes, operation, operator)
+    if kernel.signature.mut_positions:
+        note_writes = functools.partial(_note_writes, kernel, operator)
         library.impl(name, note_writes, "ADInplaceOrView", with_keyset=True)
     return operator
 
@@ -196,31 +200,21 @@ def _may_return_fp4(signature: Signature) -> bool:
     return any(output.dtype in (FP4, *variables) for output in signature.returned)
 
 
-def _in_bytes(operation: Operation, function: Callable[..., Any]) -> Callable[..., Any]:
+def _in_bytes(function: Callable[..., Any]) -> Callable[..., Any]:
     def in_bytes(*args: Any) -> Any:
-        returned = function(*args)
-        outputs = (returned,) if operation.output_count == 1 else returned
-        return bare([as_integers(o) if ELEMENTS[o.dtype] is FP4 else o for o in outputs])
+        outputs = as_tuple(function(*args))
+        return unwrap_single([as_integers(o) if ELEMENTS[o.dtype] is FP4 else o for o in outputs])
 
     return in_bytes
 
 
-def operator_for(operation: Operation) -> Any:
+def operator_for(kernel: Kernel) -> Any:
     """Registers the operator at first use."""
-    if operation.name not in _OPERATORS:
+    if kernel not in _OPERATORS:
         with _LOCK:
-            if operation.name not in _OPERATORS:
-                _OPERATORS[operation.name] = _define(operation)
-    return _OPERATORS[operation.name][0]
-
-
-def has_added_kernel(name: str) -> bool:
-    """Whether the program gave the operator a kernel or a rule, which only the dispatcher runs.
-
-    Asking the dispatcher would take half as long as the call itself.
-    """
-    registered = getattr(torch.library, "_impls", None)
-    return registered is None or not OPEN_SLOTS[name].isdisjoint(registered)
+            if kernel not in _OPERATORS:
+                _OPERATORS[kernel] = _define(kernel)
+    return _OPERATORS[kernel][0]
 
 
 def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[None]:
@@ -229,57 +223,55 @@ def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager
     return contextlib.nullcontext()
 
 
-def _operator_to_call(operation: Operation, values: Sequence[Any]) -> Any:
+def _operator_to_call(kernel: Kernel, values: Sequence[Any]) -> Any:
     """torch.export cannot save FP4, so it gets uint8 where that hides nothing from autograd.
 
     A vjp needs the real type. With none, a scale beside the codes must carry the refusal.
     """
-    operator = operator_for(operation)
-    if not torch.compiler.is_exporting() or operation.vjp is not None:
+    operator = operator_for(kernel)
+    if not torch.compiler.is_exporting() or kernel._vjp is not None:
         return operator
-    pairs = zip(operation.signature.outputs, operation.bind(ADAPTER, values).outputs, strict=True)
+    pairs = zip(kernel.signature.outputs, DISPATCH.bind(kernel, values).outputs, strict=True)
     types = {spec.dtype for output, spec in pairs if not output.scratch}
     if FP4 in types and any(stored_type(other).is_floating_point for other in types - {FP4}):
         return operator.overloadpacket.bytes
     return operator
 
 
-def dispatch(operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def dispatch(kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """A call that autograd, a transform, a mode or a tensor subclass must see."""
-    values, out = operation.arrange(ADAPTER, args, kwargs)
+    values, out = DISPATCH.arrange(kernel, args, kwargs)
     arrays = [value for value in values if isinstance(value, torch.Tensor)]
     if any(map(is_sharded, arrays)) or (out is not None and any(map(is_sharded, out))):
         from ferrule.frameworks.torch import sharding
 
-        return sharding.call(operation, values, out)
+        return sharding.call(kernel, values, out)
     # Fake tensors would report these in their own words, and the dispatcher not at all.
     if out is not None or any(a.device != arrays[0].device or a.is_nested for a in arrays):
-        operation.bind(ADAPTER, values, out)
+        DISPATCH.bind(kernel, values, out)
     for array in arrays:
         if array.layout != torch.strided or array.dtype not in ELEMENTS:
-            operation.bind(ADAPTER, values)
+            DISPATCH.bind(kernel, values)
         if array.is_conj() or array.is_neg():  # The dispatcher will copy it.
-            check_arguments(operation, values)
-    written = [values[position] for position in operation.mut_positions]
-    _check_resolved(operation, values)
+            check_arguments(kernel, values)
+    written = [values[position] for position in kernel.signature.mut_positions]
+    _check_resolved(kernel, values)
     for target in out or ():
-        check_storage(target, f"{operation.label}: out")
+        check_storage(target, f"{kernel.signature.short_name}: out")
     if out is not None:
-        autograd.refuse_gradient(operation, [*arrays, *out], "out=")
+        autograd.refuse_gradient(kernel, [*arrays, *out], "out=")
     plain = [value.name if isinstance(value, DType) else value for value in values]
     if arrays and out:
         # As for torch's own operators, `out` fixes the types.
         with _without_autocast(out[0].device):
-            returned = _operator_to_call(operation, values)(*plain)
+            returned = _operator_to_call(kernel, values)(*plain)
     elif arrays:
-        returned = _operator_to_call(operation, values)(*plain)
+        returned = _operator_to_call(kernel, values)(*plain)
     elif torch.compiler.is_compiling():
-        raise DeviceError(f"{operation.label}: a compiled call needs an array argument")
+        raise DeviceError(f"{kernel.signature.short_name}: a compiled call needs an array argument")
     else:
-        returned = operation.run(
-            ADAPTER, HOST, values, out and [empty(describe(o), o) for o in out]
-        )
-    outputs = (returned,) if operation.output_count == 1 else returned or ()
+        returned = DISPATCH.run(kernel, values, out and [empty(describe(o), o) for o in out])
+    outputs = as_tuple(returned)
     for target, output in zip(out or (), outputs, strict=False):
         as_integers(target).copy_(as_integers(output))
-    return bare([*written, *(out or outputs)])
+    return unwrap_single([*written, *(out or outputs)])

@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.distributed import _functional_collectives as collectives
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
-from torch.distributed.tensor.placement_types import _StridedShard
 
 from ferrule.core.errors import DeviceError
-from ferrule.core.operation import Operation, bare
-from ferrule.core.splitting import Rule, Ties, batch_rule
-from ferrule.frameworks.torch import autograd
+from ferrule.frameworks.torch import autograd, compat
 from ferrule.frameworks.torch.failures import peer_failure
-from ferrule.frameworks.torch.straight_through import pass_gradient
-from ferrule.frameworks.torch.tensors import ADAPTER, as_integers
+from ferrule.frameworks.torch.gradients import straight_through
+from ferrule.frameworks.torch.tensors import DISPATCH, as_integers, replicated
+from ferrule.kernels.dispatch import as_tuple, unwrap_single
+from ferrule.kernels.kernel import Kernel
+from ferrule.signature.sharding import AxisMappings, ShardingRule, batch_rule
 
 #: For each axis of the mesh: the factor that it cuts and a placement that does so, or None.
 Cuts = list[tuple[int, Any] | None]
-
-
-def replicated(tensor: torch.Tensor, mesh: Any) -> Any:
-    return DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim)
+_StridedShard: Any = compat.strided_shard_class()
 
 
 def redistribute(tensor: Any, placements: Sequence[Any]) -> Any:
@@ -71,24 +68,31 @@ def _chunk_edges(size: int, counts: Sequence[int]) -> list[int]:
     return edges
 
 
-def _can_cut(rule: Rule, index: int, cuts: Sequence[tuple[int, Any]]) -> bool:
-    """Whether these mesh axes, each a size and a placement, cut all tied axes alike."""
+def _can_cut(rule: ShardingRule, index: int, cuts: Sequence[tuple[int, Any]]) -> bool:
+    """Whether these mesh axes, each a size and a placement, cut all mapped axes alike."""
     size, multiple = rule.factors[index]
-    ties = [tie for ties in (*rule.operands, *rule.results) for tie in ties if tie.factor == index]
-    if multiple == 1 and all(tie.step == 1 and tie.size == size for tie in ties):
+    mappings = [
+        mapping
+        for mappings in (*rule.operands, *rule.results)
+        for mapping in mappings
+        if mapping.factor == index
+    ]
+    if multiple == 1 and all(mapping.step == 1 and mapping.size == size for mapping in mappings):
         return True
     if any(type(placement) is not Shard for _, placement in cuts):
         return False
     counts = [count for count, _ in cuts]
     edges = _chunk_edges(size, counts)
     return all(edge % multiple == 0 or edge == size for edge in edges) and all(
-        _chunk_edges(tie.size, counts)
-        == [tie.size if edge == size else edge // multiple * tie.step for edge in edges]
-        for tie in ties
+        _chunk_edges(mapping.size, counts)
+        == [mapping.size if edge == size else edge // multiple * mapping.step for edge in edges]
+        for mapping in mappings
     )
 
 
-def _choose_cuts(rule: Rule, mesh: Any, operands: Sequence[Any], order: Sequence[int]) -> Cuts:
+def _choose_cuts(
+    rule: ShardingRule, mesh: Any, operands: Sequence[Any], order: Sequence[int]
+) -> Cuts:
     """For each axis of the mesh, the first operand that it cuts where the rule allows decides."""
     cuts: Cuts = []
     for mesh_axis in range(mesh.ndim):
@@ -97,26 +101,28 @@ def _choose_cuts(rule: Rule, mesh: Any, operands: Sequence[Any], order: Sequence
             placement = operands[index].placements[mesh_axis]
             if chosen is not None or type(placement) not in (Shard, _StridedShard):
                 continue
-            for tie in rule.operands[index]:
-                if tie.axis == placement.dim % operands[index].ndim:
-                    trial = [*cuts, (tie.factor, placement)]
+            for mapping in rule.operands[index]:
+                if mapping.axis == placement.dim % operands[index].ndim:
+                    trial = [*cuts, (mapping.factor, placement)]
                     same = [
                         (mesh.size(axis), cut[1])
                         for axis, cut in enumerate(trial)
-                        if cut is not None and cut[0] == tie.factor
+                        if cut is not None and cut[0] == mapping.factor
                     ]
-                    chosen = trial[-1] if _can_cut(rule, tie.factor, same) else None
+                    chosen = trial[-1] if _can_cut(rule, mapping.factor, same) else None
         cuts.append(chosen)
     return cuts
 
 
-def _placements(cuts: Cuts, ties: Ties, untied: Any) -> list[Any]:
-    """`untied` is for the mesh axes that cut a factor which this array lacks."""
+def _placements(cuts: Cuts, mappings: AxisMappings, unmapped: Any) -> list[Any]:
+    """`unmapped` is for the mesh axes that cut a factor which this array lacks."""
     placements = []
     for cut in cuts:
-        axes = [tie.axis for tie in ties if cut is not None and tie.factor == cut[0]]
+        axes = [
+            mapping.axis for mapping in mappings if cut is not None and mapping.factor == cut[0]
+        ]
         if cut is None or not axes:
-            placements.append(Replicate() if cut is None else untied)
+            placements.append(Replicate() if cut is None else unmapped)
         elif type(cut[1]) is Shard:
             placements.append(Shard(axes[0]))
         else:
@@ -124,14 +130,17 @@ def _placements(cuts: Cuts, ties: Ties, untied: Any) -> list[Any]:
     return placements
 
 
-def _largest(values: Sequence[torch.Tensor], mesh: Any, cuts: Cuts) -> list[torch.Tensor]:
-    bits = torch.stack(list(values)).detach().view(torch.int32)
-    for mesh_axis, cut in enumerate(cuts):
-        if cut is not None:
-            bits = collectives.wait_tensor(collectives.all_reduce(bits, "max", (mesh, mesh_axis)))
-    shared = bits.view(torch.float32).unbind()
+def _reduced(values: Sequence[Any], operation: str, mesh: Any, axes: Sequence[int]) -> list[Any]:
+    """The "max" or "sum" of each over the ranks along these axes of the mesh, in one collective."""
+    flat = [value.detach().reshape(-1) for value in values]
+    joined = torch.cat(flat) if len(flat) > 1 else flat[0]
+    # As integers, because an engine may flush subnormals.
+    local = joined.view(torch.int32) if operation == "max" else joined
+    placements = [Partial(operation) if axis in axes else Replicate() for axis in range(mesh.ndim)]
+    whole = DTensor.from_local(local, mesh, placements).full_tensor().view(joined.dtype)
+    parts = zip(values, whole.split([len(part) for part in flat]), strict=True)
     # They stay in the graph, so that asking for their gradient fails and does not give zeros.
-    return [pass_gradient(value, largest) for value, largest in zip(values, shared, strict=True)]
+    return [straight_through(value, part.view(value.shape)) for value, part in parts]
 
 
 def _mesh_of(label: str, operands: Sequence[Any]) -> Any:
@@ -142,9 +151,9 @@ def _mesh_of(label: str, operands: Sequence[Any]) -> Any:
     return meshes[0]
 
 
-def _split(
+def run_on_shards(
     label: str,
-    rule: Rule,
+    rule: ShardingRule,
     function: Callable[..., Sequence[Any]],
     operands: Sequence[Any],
     written: Sequence[int] = (),
@@ -155,21 +164,30 @@ def _split(
     operands = [t if isinstance(t, DTensor) else replicated(t, mesh) for t in operands]
     cuts = _choose_cuts(rule, mesh, operands, [*written, *range(len(operands))])
     shards = []
-    for index, ties in enumerate(rule.operands):
-        moved = _guarded(label, redistribute, operands[index], _placements(cuts, ties, Replicate()))
+    for index, mappings in enumerate(rule.operands):
+        moved = _guarded(
+            label, redistribute, operands[index], _placements(cuts, mappings, Replicate())
+        )
         # Each shard has only its share of the gradient of an argument that all of them read.
-        shard = moved.to_local(grad_placements=_placements(cuts, ties, Partial()))
+        shard = moved.to_local(grad_placements=_placements(cuts, mappings, Partial()))
         shards.append(shard if moved is operands[index] else shard.contiguous())
     results = list(function(*shards))
-    if rule.maxima:
-        shared = _guarded(label, _largest, [results[index] for index in rule.maxima], mesh, cuts)
-        for index, value in zip(rule.maxima, shared, strict=True):
+    reductions: dict[tuple[str, tuple[int, ...], torch.dtype], list[int]] = defaultdict(list)
+    for index in (*rule.maxima, *rule.sums):
+        factors, operation = rule.reduced_factors(index), "sum" if index in rule.sums else "max"
+        if axes := tuple(i for i, cut in enumerate(cuts) if cut is not None and cut[0] in factors):
+            reductions[operation, axes, results[index].dtype].append(index)
+    for (operation, axes, _), indices in reductions.items():
+        reduced = _guarded(label, _reduced, [results[i] for i in indices], operation, mesh, axes)
+        for index, value in zip(indices, reduced, strict=True):
             results[index] = value
-    for index, ties in enumerate(rule.results):
+    for index, mappings in enumerate(rule.results):
         shape = list(results[index].shape)
-        for tie in ties:
-            shape[tie.axis] = tie.size
-        results[index] = _joined(results[index], mesh, _placements(cuts, ties, Replicate()), shape)
+        for mapping in mappings:
+            shape[mapping.axis] = mapping.size
+        results[index] = _joined(
+            results[index], mesh, _placements(cuts, mappings, Replicate()), shape
+        )
     return results
 
 
@@ -183,20 +201,13 @@ def _guarded(label: str, step: Callable[..., Any], *args: Any) -> Any:
         raise failure from error
 
 
-def run_split(
-    rule: Rule, function: Callable[..., Any], options: Any, operands: Sequence[Any]
-) -> list[Any]:
-    """Plain tensors count as replicated."""
-    return _split(options.label, rule, lambda *shards: function(options, *shards), operands)
-
-
-def call(operation: Operation, values: list[Any], out: tuple[Any, ...] | None) -> Any:
+def call(kernel: Kernel, values: list[Any], out: tuple[Any, ...] | None) -> Any:
     """A kernel call in which some tensor is a DTensor."""
-    signature, label = operation.signature, operation.label
-    positions = [i for i in operation.array_positions if values[i] is not None]
+    signature, label = kernel.signature, kernel.signature.short_name
+    positions = [i for i in kernel.signature.array_positions if values[i] is not None]
     operands = [values[i] for i in positions]
-    rule = batch_rule(signature, positions, operation.bind(ADAPTER, values, out))
-    targets = [*(values[i] for i in operation.mut_positions), *(out or ())]
+    rule = batch_rule(signature, positions, DISPATCH.bind(kernel, values, out))
+    targets = [*(values[i] for i in kernel.signature.mut_positions), *(out or ())]
     _mesh_of(label, [*operands, *targets])
     for position in positions:
         _check_argument(label, signature.inputs[position].name, values[position])
@@ -209,32 +220,30 @@ def call(operation: Operation, values: list[Any], out: tuple[Any, ...] | None) -
     if not any(isinstance(operand, DTensor) for operand in operands):
         raise DeviceError(f"{label}: out is a DTensor, but no argument is")
     if targets:
-        autograd.refuse_gradient(
-            operation, [*operands, *targets], "out=" if out else "mut arguments"
-        )
+        autograd.refuse_gradient(kernel, [*operands, *targets], "out=" if out else "mut arguments")
 
     def on_shards(*shards: Any) -> Sequence[Any]:
         local = list(values)
         for position, shard in zip(positions, shards, strict=True):
             local[position] = shard
-        return operation.results(ADAPTER.call(operation, tuple(local), {}))
+        return as_tuple(kernel(*local))
 
-    written = [positions.index(i) for i in operation.mut_positions]
-    results = _split(label, rule, on_shards, operands, written)
+    written = [positions.index(i) for i in kernel.signature.mut_positions]
+    results = run_on_shards(label, rule, on_shards, operands, written)
     for index, target in enumerate(targets):
         if index >= len(written) or target.placements != results[index].placements:
             source = _guarded(label, redistribute, results[index], target.placements)
             as_integers(target.to_local()).copy_(as_integers(source.to_local()))
         results[index] = target
-    torch._C._increment_version(targets)
-    return bare(results)
+    compat.increment_version(targets)
+    return unwrap_single(results)
 
 
 def _check_argument(label: str, name: str, tensor: torch.Tensor) -> None:
     """As in torch's own operators: nothing says that a plain tensor is the same on all ranks."""
     if isinstance(tensor, DTensor) or tensor.numel() == 1:
         return
-    if not DTensor._op_dispatcher._allow_implicit_replication:
+    if not compat.allows_implicit_replication():
         raise DeviceError(
             f"{label}: {name} is expected to be a DTensor like the others, but got a plain "
             "tensor; if all ranks hold the same values, DTensor.from_local replicates it"

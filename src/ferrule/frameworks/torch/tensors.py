@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
-from typing import Any, Final, cast
+from typing import Any, Final
 
 import numpy as np
 import torch
 
 from ferrule.core import devices
-from ferrule.core.adapters import Adapter, ArraySpec
-from ferrule.core.dtypes import DTYPES, UINT8, DType, byte_carried, column, lanes
+from ferrule.core.dtypes import DTYPES, DType, byte_carried, column, lanes
 from ferrule.core.errors import Code, DTypeError, Error, ShapeError
-from ferrule.core.native import make_host
-from ferrule.core.operation import Operation
-from ferrule.core.packing import stored_shape
+from ferrule.core.memory import stored_shape
+from ferrule.core.native import make_bridge
 from ferrule.core.tracing import traced_as_constant
-from ferrule.frameworks import numpy as numpy_adapter
-
-ADAPTER: Final = cast(Adapter, sys.modules["ferrule.frameworks.torch"])
+from ferrule.frameworks.numpy.adapter import ADAPTER as NUMPY
+from ferrule.kernels.dispatch import Dispatcher
+from ferrule.kernels.kernel import Kernel
+from ferrule.signature.binding import ArraySpec
 
 # torch names int4 and its kin, but has no defined storage for them.
 _HELD: Final = {
@@ -27,7 +25,6 @@ _HELD: Final = {
 }
 ELEMENTS: Final = {held: element for element, held in _HELD.items()}
 FP4: Final = DType["float4_e2m1fn"]
-_INTEGERS: Final = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def stored_type(element: DType) -> torch.dtype:
@@ -43,20 +40,20 @@ def _stored_type(name: str) -> torch.dtype:
     return _HELD.get(element, torch.uint8)
 
 
-@traced_as_constant
-def is_exporting() -> bool:
-    """Asked outside the trace, because Dynamo in torch 2.11 answers True under compile too."""
-    return bool(torch.compiler.is_exporting())
-
-
 def is_sharded(tensor: torch.Tensor) -> bool:
     """By name, because importing DTensor takes most of a second."""
     return type(tensor).__name__ == "DTensor"
 
 
+def replicated(tensor: torch.Tensor, mesh: Any) -> torch.Tensor:
+    from torch.distributed.tensor import DTensor, Replicate
+
+    return DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim)
+
+
 def check_storage(tensor: torch.Tensor, what: str) -> None:
     """Refuses a tensor that outlived its memory, as FSDP's do. torch would crash copying it."""
-    if torch.compiler.is_dynamo_compiling() or tensor.is_meta or torch.jit.is_tracing():
+    if tensor.is_meta or torch.jit.is_tracing():
         return
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return
@@ -75,18 +72,18 @@ def check_storage(tensor: torch.Tensor, what: str) -> None:
         )
 
 
-def check_arguments(operation: Operation, values: Sequence[Any]) -> None:
+def check_arguments(kernel: Kernel, values: Sequence[Any]) -> None:
     """`check_storage` for each tensor of a call."""
-    for parameter, value in zip(operation.signature.inputs, values, strict=False):
+    for parameter, value in zip(kernel.signature.inputs, values, strict=False):
         if isinstance(value, torch.Tensor):
-            check_storage(value, f"{operation.label}: {parameter.name}")
+            check_storage(value, f"{kernel.signature.short_name}: {parameter.name}")
 
 
-def arranged(operation: Operation, args: Sequence[Any]) -> list[Any]:
+def arranged(kernel: Kernel, args: Sequence[Any]) -> list[Any]:
     """One value per argument from an operator's arguments, where None stands for the default."""
-    pairs = zip(operation.signature.inputs, args, strict=False)
+    pairs = zip(kernel.signature.inputs, args, strict=False)
     given = {parameter.name: value for parameter, value in pairs if value is not None}
-    return operation.arrange(ADAPTER, (), given)[0]
+    return DISPATCH.arrange(kernel, (), given)[0]
 
 
 def as_integers(tensor: torch.Tensor) -> torch.Tensor:
@@ -116,7 +113,7 @@ def _allocate(shape: tuple[int, ...], element: DType, kind: int, index: int) -> 
     return torch.empty(shape, dtype=stored_type(element), device=place)
 
 
-HOST: Final = make_host(
+BRIDGE: Final = make_bridge(
     torch.Tensor, holds=_HELD, copy=contiguous_copy, allocate=_allocate, adopts_memory=True
 )
 
@@ -141,55 +138,28 @@ def describe(array: torch.Tensor) -> ArraySpec:
     return ArraySpec(element, shape, devices.Device(*_device(array.device)))
 
 
-def reshape(array: torch.Tensor, shape: Sequence[Any]) -> torch.Tensor:
-    if not torch.compiler.is_compiling() and not array.is_contiguous():
-        check_storage(array, "a tensor")
-    if array.dtype != torch.float4_e2m1fn_x2:
-        return array.reshape(shape)
-    stored = stored_shape(tuple(shape), ELEMENTS[array.dtype])
-    return as_integers(array).reshape(stored).view(array.dtype)
-
-
-def transpose(array: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
-    return array.permute(*axes)
+DISPATCH: Final = Dispatcher("torch", describe, BRIDGE)
 
 
 def bitcast(array: torch.Tensor, dtype: DType) -> torch.Tensor:
     target = stored_type(dtype)
-    if target == torch.float4_e2m1fn_x2 and is_exporting():
+    if target == torch.float4_e2m1fn_x2 and torch.compiler.is_exporting():
         target = torch.uint8  # torch.export cannot save FP4.
     return array if array.dtype == target else array.view(target)
 
 
-def to_numpy(array: torch.Tensor) -> np.ndarray[Any, Any]:
-    element = describe(array).dtype
-    if is_sharded(array):
-        from ferrule.frameworks.torch.sharding import gathered
-
-        array = gathered(array.detach())
-    check_storage(array, "a tensor")
-    array = array.detach().resolve_conj().resolve_neg()
-    bits: np.ndarray[Any, Any] = (
-        array.view(_INTEGERS.get(element.itemsize, array.dtype)).cpu().numpy()
-    )
-    held: np.dtype[Any] = (UINT8 if lanes(element) > 1 else element).to("numpy")
-    return bits.view(held)
-
-
 def from_numpy(array: np.ndarray[Any, Any], like: Any = None) -> torch.Tensor:
     if like is not None and is_sharded(like):
-        from ferrule.frameworks.torch.sharding import replicated
-
         return replicated(from_numpy(array, like.to_local()), like.device_mesh)
     place = "cpu" if like is None else like.device
     if torch.compiler.is_dynamo_compiling():
         return torch.from_numpy(array).to(place)
     if like is not None and not like.is_cpu and array.size == 1 and array.dtype.kind in "if":
         # A copy from the host would wait for the stream, which graph capture forbids.
-        held = stored_type(numpy_adapter.describe(array).dtype)
+        held = stored_type(NUMPY.describe(array).dtype)
         return torch.full(array.shape, array.item(), dtype=held, device=place)
-    element = numpy_adapter.describe(array).dtype
-    values = np.array(numpy_adapter.to_numpy(array), order="C")
+    element = NUMPY.describe(array).dtype
+    values = np.array(NUMPY.to_numpy(array), order="C")
     if values.dtype.isbuiltin == 1:
         return bitcast(torch.from_numpy(values).to(place), element)
     return bitcast(torch.from_numpy(values.view(f"i{element.itemsize}")).to(place), element)

@@ -1,3 +1,0 @@
-add_library(ferrule_checkpoint MODULE row_search.cc)
-target_link_libraries(ferrule_checkpoint PRIVATE ferrule_base)
-install(TARGETS ferrule_checkpoint LIBRARY DESTINATION ferrule)

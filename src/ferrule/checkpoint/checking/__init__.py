@@ -1,0 +1,1 @@
+"""`check`: faults in a checkpoint's metadata and in its values."""

@@ -1,0 +1,119 @@
+"""The faults that show in headers, configs and single numbers."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from ferrule.checkpoint.dialects import DEFAULT_DIALECT
+from ferrule.checkpoint.dialects.model import Model
+from ferrule.checkpoint.findings import Finding
+from ferrule.checkpoint.model.families import Role, fused_group
+from ferrule.checkpoint.model.tiles import read_number
+from ferrule.checkpoint.model.weight import Weight
+from ferrule.quant.formats import E8M0
+
+
+def all_findings(model: Model) -> list[Finding]:
+    return [
+        *model.unreadable,
+        *_index(model),
+        *_undeclared(model),
+        *_unquantized(model),
+        *_loaders(model),
+        *fused_scales(model),
+    ]
+
+
+def reading_notes(model: Model) -> list[str]:
+    """What was overlooked in order to read the checkpoint."""
+    stale = [f"the index is stale, so the shards were trusted: {n}" for n in summary(_index(model))]
+    return [*model.source.notes, *stale, *summary(_undeclared(model))]
+
+
+def summary(findings: Iterable[Finding]) -> list[str]:
+    """One line for all of `findings`, if there are any."""
+    found = [*findings]
+    more = f" (and {len(found) - 1} more like it)" if len(found) > 1 else ""
+    return [f"{finding}{more}" for finding in found[:1]]
+
+
+def fused_scales(model: Model) -> Iterator[Finding]:
+    groups: dict[str, dict[str, float]] = defaultdict(dict)
+    for weight in model.weights.values():
+        if weight.global_scale and weight.global_scale.count == 1:
+            number = float(read_number(weight.global_scale)[0])
+            groups[fused_group(weight.module)][weight.global_scale.name] = number
+    for group in groups.values():
+        (first, expected), *others = group.items()
+        for name, number in others:
+            if number != expected:
+                message = (
+                    f"is {number:.9g} and {first} is {expected:.9g}, but servers fuse the two "
+                    "weights under one global scale; `ferrule quantize` gives them one"
+                )
+                yield Finding("error", "fused", name, message)
+
+
+def _index(model: Model) -> Iterator[Finding]:
+    if index := model.source.index:
+        for name, message in index.disagreements(model.source.tensors):
+            yield Finding("error", "index", name, message)
+
+
+def _undeclared(model: Model) -> Iterator[Finding]:
+    """Weights whose codes a loader would take for values."""
+    for weight in model.weights.values():
+        if weight.format is None:
+            continue
+        if model.declaration is None and model.source.config:
+            message = f"is {weight.storage}, but config.json has no quantization_config"
+            yield Finding("error", "config", weight.name, message)
+        elif model.declaration and not model.declaration.formats(weight.module):
+            message = f"is {weight.storage}, but the config calls it unquantized"
+            yield Finding("error", "config", weight.name, message)
+
+
+def _unquantized(model: Model) -> Iterator[Finding]:
+    """Weights whose scales a loader would look for in vain."""
+    if model.declaration is None or model.dialect is None:
+        return
+    architecture, formats = model.architecture, model.declaration.formats
+    expected = Role.STACKED if model.dialect.stacks_experts else Role.LINEAR
+    for weight in model.weights.values():
+        is_expected = weight.format is None and architecture.role(weight.name) is expected
+        if is_expected and (declared := formats(weight.module)):
+            message = f"is {weight.storage}, but the config says {declared[0].name}"
+            yield Finding("error", "config", weight.name, message)
+    head = model.weights.get("lm_head.weight")
+    is_dense = head.format is None if head else architecture.has_head
+    if is_dense and model.dialect.name == DEFAULT_DIALECT and formats("lm_head"):
+        message = "is not quantized, but the config does not list it under ignore"
+        yield Finding("error", "config", "lm_head.weight", message)
+
+
+def _loaders(model: Model) -> Iterator[Finding]:
+    for weight in model.weights.values():
+        if weight.format and (finding := _loader_finding(model, weight)):
+            yield finding
+
+
+def _loader_finding(model: Model, weight: Weight) -> Finding | None:
+    assert model.dialect and weight.format and weight.scale
+    role = model.architecture.role(weight.name)
+    if role.is_misread:
+        return Finding("error", "loader", weight.name, f"is quantized, but is {role.value}")
+    if weight.scale.dtype is E8M0 and model.dialect.name == DEFAULT_DIALECT:
+        message = "is typed F8_E8M0, which loaders misread in this dialect; they expect U8"
+        return Finding("error", "loader", weight.scale.name, message)
+    limitation = model.dialect.limitation(weight.module, weight.shape, weight.format)
+    if limitation and model.architecture.family:
+        return Finding(
+            "warning",
+            "loader",
+            weight.name,
+            f"loads in vLLM but not in transformers: {limitation.reason}",
+        )
+    if role is Role.ROUTER:
+        return Finding("warning", "loader", weight.name, f"is quantized, but is {role.value}")
+    return None

@@ -1,0 +1,1 @@
+"""The jobs that write a checkpoint: `quantize`, `dequantize` and `convert`."""

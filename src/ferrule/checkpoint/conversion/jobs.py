@@ -1,0 +1,231 @@
+"""The jobs that write a checkpoint."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+
+from ferrule.checkpoint import dialects
+from ferrule.checkpoint.conversion.defaults import NAMED_FORMATS, RULES
+from ferrule.checkpoint.conversion.plan import Plan, plan_convert, plan_dequantize, plan_quantize
+from ferrule.checkpoint.conversion.steps import Step
+from ferrule.checkpoint.conversion.writer import Writer, file_names
+from ferrule.checkpoint.dialects.model import Model
+from ferrule.checkpoint.files.source import Location
+from ferrule.checkpoint.files.staging import Staging
+from ferrule.checkpoint.findings import LEAST_SNR_DB, Finding, grouped
+from ferrule.checkpoint.parallel.coordinator import TIMEOUT
+from ferrule.checkpoint.parallel.ranks import joined
+from ferrule.checkpoint.parallel.workers import Progress
+from ferrule.checkpoint.reports import Action, Report, TensorReport
+from ferrule.core.dtypes import DType, DTypeLike
+from ferrule.core.dtypes import dtype as find_dtype
+from ferrule.core.errors import CheckpointError, DTypeError, either
+from ferrule.quant.formats import FLOAT_TYPES, NVFP4, Format
+from ferrule.quant.ops.measure import ErrorStats
+from ferrule.quant.recipes import Recipe
+
+
+def quantize(
+    source: Location,
+    destination: Location,
+    recipe: Recipe | str,
+    *,
+    rule: str | None = None,
+    ignore: Iterable[str] = (),
+    dialect: str = dialects.DEFAULT_DIALECT,
+    dynamic_activations: bool = False,
+    servers_only: bool = False,
+    dry_run: bool = False,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+    distributed: bool = False,
+    timeout: float = TIMEOUT,
+) -> Report:
+    """Quantizes the linear layers of a file, a folder or a hub id, quantized already or not.
+
+    A `Recipe` gives the codes of `ferrule.quantize`. A name takes the converter's own default
+    rule, or `rule`, and rounds float scales to the model's type.
+    `progress` is called with the elements done and their total. With `distributed`, every rank
+    that torchrun started makes this call, and one that is silent for `timeout` seconds fails it.
+    """
+    format, written = choose(recipe, rule, dialect), dialects.named(dialect)
+    given = recipe if isinstance(recipe, Recipe) else None
+    if given and RULES[format]:
+        rule = given._rule.name
+    patterns = [ignore] if isinstance(ignore, str) else [*ignore]
+
+    def plan(model: Model) -> Plan:
+        return plan_quantize(
+            model, format, rule, given, written, patterns, dynamic_activations, servers_only
+        )
+
+    return _run(plan, source, destination, dry_run, overwrite, progress, distributed, timeout)
+
+
+def dequantize(
+    source: Location,
+    destination: Location,
+    dtype: DTypeLike | None = None,
+    *,
+    dry_run: bool = False,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+    distributed: bool = False,
+    timeout: float = TIMEOUT,
+) -> Report:
+    """Expands each quantized weight to `dtype`, or to bfloat16. Other tensors are copied."""
+    plan = functools.partial(plan_dequantize, element=None if dtype is None else dense_dtype(dtype))
+    return _run(plan, source, destination, dry_run, overwrite, progress, distributed, timeout)
+
+
+def convert(
+    source: Location,
+    destination: Location,
+    dialect: str,
+    *,
+    dynamic_activations: bool = False,
+    servers_only: bool = False,
+    dry_run: bool = False,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+    distributed: bool = False,
+    timeout: float = TIMEOUT,
+) -> Report:
+    """Rewrites a quantized checkpoint in another dialect, and counts the values that change."""
+    written = dialects.named(dialect)
+
+    def plan(model: Model) -> Plan:
+        return plan_convert(model, written, dynamic_activations, servers_only)
+
+    return _run(plan, source, destination, dry_run, overwrite, progress, distributed, timeout)
+
+
+def choose(recipe: Recipe | str, rule: str | None, dialect: str) -> Format:
+    """The format of `recipe`, if the rule and the dialect go with it."""
+    if isinstance(recipe, Recipe):
+        if rule is not None or recipe._rule.is_delayed:
+            problem = "has its own rule" if rule else "needs the maxima of earlier tensors"
+            raise CheckpointError(f"{recipe!r} {problem}; pass a name such as 'fp8' instead")
+        format = recipe._format
+    elif isinstance(recipe, str) and recipe.lower() in NAMED_FORMATS:
+        format = NAMED_FORMATS[recipe.lower()]
+    else:
+        raise CheckpointError(f"unknown recipe {recipe!r}; choose from {either(NAMED_FORMATS)}")
+    if rule is not None and rule not in RULES[format]:
+        rules = f"its rules are {', '.join(RULES[format])}" if RULES[format] else "it has no rules"
+        raise CheckpointError(f"{format.name} has no rule {rule!r}; {rules}")
+    writes = dialects.named(dialect).writes
+    if format not in writes:
+        names = ", ".join(known.name for known in writes)
+        raise CheckpointError(f"the {dialect} dialect holds {names}, and not {format.name}")
+    return format
+
+
+def dense_dtype(dtype: DTypeLike) -> DType:
+    found = find_dtype(dtype)
+    if found not in FLOAT_TYPES:
+        raise DTypeError(f"dtype is expected to be {either(FLOAT_TYPES)}, but got {found}")
+    return found
+
+
+def _run(
+    make_plan: Callable[[Model], Plan],
+    source: Location,
+    destination: Location,
+    dry_run: bool,
+    overwrite: bool,
+    progress: Progress | None,
+    distributed: bool,
+    timeout: float,
+) -> Report:
+    with joined(distributed, timeout) as coordinator:
+        model = Model.readable(source)
+        staging = Staging(destination, model.source, overwrite=overwrite)
+        plan = make_plan(model)
+        coordinator.agree({"dry run": dry_run})
+        if dry_run:
+            plan.warnings += staging.preview(file_names(plan))
+            return _report(plan, staging, None, 0)
+        writer = Writer(plan, staging, coordinator, progress)
+        writer.run()
+        plan.warnings += writer.warnings
+    return _report(plan, staging, writer.stats_by_name, writer.resumed)
+
+
+def _report(
+    plan: Plan, staging: Staging, stats_by_name: Mapping[str, ErrorStats] | None, resumed: int
+) -> Report:
+    tensors = [
+        _tensor_report(step, stats_by_name[step.source.name] if stats_by_name else None)
+        for step in plan.steps
+    ]
+    measured = (
+        [stats_by_name[s.source.name] for s in plan.steps if s.target.format]
+        if stats_by_name
+        else []
+    )
+    return Report(
+        command=plan.settings["command"],
+        source=plan.model.source.label,
+        destination=staging.label,
+        dialect=plan.settings.get("dialect"),
+        recipe=plan.settings.get("recipe"),
+        rule=plan.settings.get("rule"),
+        dry_run=stats_by_name is None,
+        bytes_before=sum(tensor.bytes_before for tensor in tensors),
+        bytes_after=sum(tensor.bytes_after for tensor in tensors),
+        snr_db=functools.reduce(ErrorStats.plus, measured).snr_db if measured else None,
+        resumed_shards=resumed,
+        dropped=tuple(plan.dropped),
+        warnings=(*plan.warnings, *(_value_warnings(plan, stats_by_name) if stats_by_name else ())),
+        tensors=tuple(tensors),
+    )
+
+
+def _tensor_report(step: Step, stats: ErrorStats | None) -> TensorReport:
+    source, target = step.source, step.target
+    measured = stats if target.format else None
+    expanded: Action = "dequantized" if source.format else "copied"
+    return TensorReport(
+        name=source.name,
+        shape=source.dense_shape,
+        action=("converted" if step.converts else "quantized") if target.format else expanded,
+        format_before=source.storage,
+        format_after=target.storage,
+        bytes_before=source.size,
+        bytes_after=target.size,
+        snr_db=measured.snr_db if measured else None,
+        changed=measured.changed if measured and step.converts else None,
+        reason=step.reason,
+    )
+
+
+def _harm(step: Step, stats: ErrorStats) -> Finding | None:
+    if stats.nonfinite:
+        message = f"was copied as it is, with {stats.nonfinite:,} NaN or infinite values"
+        return Finding("warning", "values", step.source.name, message)
+    if stats.snr_db < LEAST_SNR_DB:
+        message = (
+            f"is ruined in {step.target.storage}, with a signal-to-noise of "
+            f"{stats.snr_db:.1f} dB: its values are out of that format's range"
+        )
+        return Finding("warning", "original", step.source.name, message)
+    return None
+
+
+def _value_warnings(plan: Plan, stats_by_name: Mapping[str, ErrorStats]) -> Iterable[str]:
+    harms = (_harm(step, stats_by_name[step.source.name]) for step in plan.steps)
+    yield from map(str, grouped(filter(None, harms)))
+    moved = [
+        step.source.name
+        for step in plan.steps
+        if step.source.format == step.target.format == NVFP4
+        and stats_by_name[step.source.name].changed
+    ]
+    if moved:
+        yield (
+            f"the global scale of {len(moved)} weights, such as {moved[0]}, does not invert "
+            "exactly in float32: codes and block scales are unchanged, and values move "
+            "only in their last float32 bits"
+        )

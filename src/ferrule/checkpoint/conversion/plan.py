@@ -1,0 +1,248 @@
+"""Decides what becomes of each tensor, from the headers alone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ferrule.checkpoint.checking import metadata
+from ferrule.checkpoint.conversion import selection
+from ferrule.checkpoint.conversion.defaults import converter_recipe, default_rule, lossless_recipe
+from ferrule.checkpoint.conversion.selection import Decision
+from ferrule.checkpoint.conversion.steps import Step
+from ferrule.checkpoint.dialects.base import Contents, Dialect
+from ferrule.checkpoint.dialects.model import Model
+from ferrule.checkpoint.files.companions import CONFIG, Companions
+from ferrule.checkpoint.files.json_io import Json
+from ferrule.checkpoint.files.safetensors import TensorInfo
+from ferrule.checkpoint.findings import listed
+from ferrule.checkpoint.model.families import Role
+from ferrule.checkpoint.model.weight import Weight
+from ferrule.core.dtypes import DType
+from ferrule.core.errors import CheckpointError, Code
+from ferrule.quant.formats import BFLOAT16, E8M0, FLOAT32, FLOAT_TYPES, NVFP4, Format
+from ferrule.quant.recipes import Recipe
+
+_CONFIG_KEYS = ("quantization_config", "compression_config")
+
+
+@dataclass
+class Plan:
+    model: Model
+    #: The arguments that the result depends on.
+    settings: Json
+    steps: list[Step]
+    documents: dict[str, Json]
+    warnings: list[str]
+    companions: Companions = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.companions = self.model.source.companions()
+        self.warnings[:0] = metadata.reading_notes(self.model)
+        if left := self.companions.other_weights:
+            self.warnings.append(f"not copied, as they are other weights: {listed(left)}")
+        if left := self.companions.unreadable:
+            self.warnings.append(
+                f"not copied, as they are links, special files or unreadable: {listed(left)}"
+            )
+        names: set[str] = set()
+        for tensor in (tensor for step in self.steps for tensor in step.target.tensors):
+            if tensor.name in names:
+                raise CheckpointError(f"the source already has a tensor named {tensor.name}")
+            names.add(tensor.name)
+
+    @property
+    def dropped(self) -> list[str]:
+        """Tensors that only served the source's format, and have no counterpart."""
+        return [
+            tensor.name
+            for step in self.steps
+            for tensor in (
+                None if step.target.input_scale else step.source.input_scale,
+                *step.source.extras,
+            )
+            if tensor
+        ]
+
+
+def plan_quantize(
+    model: Model,
+    format: Format,
+    rule: str | None,
+    recipe: Recipe | None,
+    dialect: Dialect,
+    ignore: Sequence[str],
+    dynamic_inputs: bool,
+    servers_only: bool,
+) -> Plan:
+    """Weights that get `format` take `recipe` as it is, or without one the converter's."""
+    warnings: list[str] = []
+    decisions = selection.for_recipe(model, format, dialect, ignore, servers_only, warnings)
+    steps = []
+    for weight, chosen, reason in decisions:
+        own = recipe if chosen == format else None
+        if chosen and not own:
+            scale_dtype = model.architecture.dtype or weight.data.dtype
+            own = converter_recipe(
+                chosen, rule, scale_dtype if scale_dtype in FLOAT_TYPES else FLOAT32
+            )
+        target = _target(model, weight, chosen, dialect, input_scale=False)
+        steps.append(Step(weight, target, own, reason=reason))
+    if recipe:
+        warnings += _rounded_scales(recipe, model.architecture.dtype)
+    settings = {
+        "command": "quantize",
+        "recipe": format.name,
+        "rule": rule or default_rule(format),
+        "options of the recipe": recipe and repr(recipe),
+        "dialect": dialect.name,
+        "ignored tensors": [*ignore],
+        "dynamic activations": dynamic_inputs,
+        "loaders": "servers" if servers_only else "all",
+    }
+    documents = _documents(model, dialect, steps, dynamic_inputs, warnings)
+    return Plan(model, settings, steps, documents, warnings)
+
+
+def plan_convert(model: Model, dialect: Dialect, dynamic_inputs: bool, servers_only: bool) -> Plan:
+    _require_quantized(model)
+    warnings: list[str] = []
+    decisions = selection.for_dialect(model, dialect, servers_only, warnings)
+    calibrated = _is_calibrated(decisions)
+    steps = []
+    for weight, chosen, reason in decisions:
+        target = _target(model, weight, chosen, dialect, input_scale=calibrated and chosen == NVFP4)
+        recipe = None
+        if chosen and not chosen.is_packed and weight.format and weight.format.scale is E8M0:
+            recipe = lossless_recipe(chosen)
+        elif chosen:
+            recipe = converter_recipe(chosen, None, model.architecture.dtype or FLOAT32)
+        steps.append(Step(weight, target, recipe, converts=True, reason=reason))
+    if model.declaration and model.declaration.quantizes_inputs and not calibrated:
+        if dialect is model.dialect and NVFP4 not in (chosen for _, chosen, _ in decisions):
+            dynamic_inputs = True
+        elif not dynamic_inputs and not dialect.always_quantizes_inputs:
+            warnings.append(
+                "the source has its activations quantized too, and the result only its weights; "
+                "see --dynamic-activations"
+            )
+    settings = {
+        "command": "convert",
+        "dialect": dialect.name,
+        "dynamic activations": dynamic_inputs,
+    }
+    warnings += metadata.summary(metadata.fused_scales(model))
+    documents = _documents(model, dialect, steps, dynamic_inputs, warnings)
+    return Plan(model, settings, steps, documents, warnings)
+
+
+def plan_dequantize(model: Model, element: DType | None) -> Plan:
+    _require_quantized(model)
+    steps = [
+        Step(weight, _expanded(weight, element or BFLOAT16)) for weight in model.weights.values()
+    ]
+    config = _without_quantization(model.source.config)
+    if element:  # Or else a loader would round the values to the old type.
+        config |= {key: element.name for key in ("dtype", "torch_dtype") if key in config}
+    settings = {"command": "dequantize", "dtype": element and element.name}
+    return Plan(model, settings, steps, {CONFIG: config} if config else {}, [])
+
+
+def _rounded_scales(recipe: Recipe, model_dtype: DType | None) -> list[str]:
+    survives = recipe._rule.pow2 or model_dtype in (None, FLOAT32, recipe._rule.scale_dtype)
+    if recipe._format.scale is not FLOAT32 or survives:
+        return []
+    return [
+        f"transformers rounds these scales to the model's {model_dtype}, which adds to the error; "
+        f"give the recipe scale_dtype={str(model_dtype)!r}, or pass its name"
+    ]
+
+
+def _require_quantized(model: Model) -> None:
+    if not any(weight.format for weight in model.weights.values()):
+        raise CheckpointError(
+            f"{model.source.label} has no quantized weights; `ferrule quantize` makes them",
+            code=Code.FAILED_PRECONDITION,
+        )
+
+
+def _is_calibrated(decisions: Sequence[Decision]) -> bool:
+    """Whether NVFP4's input scales can be carried over: a config declares them for all or none."""
+    weights = [weight for weight, format, _ in decisions if format == NVFP4]
+    return bool(weights) and all(
+        w.format == NVFP4
+        and w.input_scale
+        and w.input_scale.count == 1
+        and w.input_scale.dtype in FLOAT_TYPES
+        for w in weights
+    )
+
+
+def _target(
+    model: Model, weight: Weight, format: Format | None, dialect: Dialect, *, input_scale: bool
+) -> Weight:
+    if format is None:
+        return _expanded(weight, model.architecture.dtype or BFLOAT16)
+    return dialect.store(weight, format, input_scale=input_scale)
+
+
+def _expanded(weight: Weight, element: DType) -> Weight:
+    if weight.format is None:
+        return weight
+    stored = TensorInfo(weight.name, element, weight.dense_shape)
+    return Weight.dense(stored, transposed=weight.transposed)
+
+
+def _documents(
+    model: Model, dialect: Dialect, steps: Sequence[Step], dynamic_inputs: bool, warnings: list[str]
+) -> dict[str, Json]:
+    targets = [step.target for step in steps]
+    if dynamic_inputs:
+        _require_dynamic_inputs(targets, dialect)
+    contents = Contents(
+        model.architecture,
+        {weight.module: weight.format for weight in targets if weight.format},
+        [
+            weight.module
+            for weight in targets
+            if not weight.format and model.architecture.role(weight.name) is not Role.OTHER
+        ],
+        dynamic_inputs,
+        any(weight.input_scale for weight in targets),
+    )
+    quantization = dialect.config(contents)
+    before = model.source.quantization
+    if before.get("kv_cache_scheme") or before.get("kv_cache_quant_algo"):
+        if dialect is model.dialect and "kv_cache_scheme" in quantization:
+            quantization["kv_cache_scheme"] = before.get("kv_cache_scheme")
+        else:
+            warnings.append(
+                "the KV cache's scales are copied, but the new config does not use them"
+            )
+    config = {**_without_quantization(model.source.config), "quantization_config": quantization}
+    return {**dialect.side_files(contents), CONFIG: config}
+
+
+def _require_dynamic_inputs(targets: Sequence[Weight], dialect: Dialect) -> None:
+    for weight in targets:
+        format = weight.format
+        if format and (format == NVFP4 or dialect.stacks_experts) and not weight.input_scale:
+            raise CheckpointError(
+                f"{format.name} in the {dialect.name} dialect has no dynamic activations"
+                + (": their global scale needs calibration data" if format == NVFP4 else "")
+            )
+        if format and not dialect.fits_dynamic_inputs(weight.columns, format):
+            raise CheckpointError(
+                f"{weight.name} is {weight.columns} wide, and loaders need a multiple of "
+                f"{format.block[1]} for dynamic activations; do without them, or use fp8-channel"
+            )
+
+
+def _without_quantization(config: Json) -> Json:
+    return {
+        key: _without_quantization(value)
+        if key == "text_config" and isinstance(value, dict)
+        else value
+        for key, value in config.items()
+        if key not in _CONFIG_KEYS
+    }

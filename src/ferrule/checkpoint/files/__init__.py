@@ -1,0 +1,1 @@
+"""Safetensors files and their folders: finding, reading, writing and publishing them."""

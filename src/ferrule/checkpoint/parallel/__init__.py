@@ -1,0 +1,1 @@
+"""The threads and the processes that share a job."""

@@ -1,0 +1,1 @@
+"""IREE's arrays, which are only exchanged."""

@@ -1,0 +1,1 @@
+"""NumPy, with ml_dtypes for the types that it lacks."""

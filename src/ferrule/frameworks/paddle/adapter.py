@@ -1,0 +1,73 @@
+"""The adapter for Paddle."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Final, TypeVar
+
+import numpy.typing as npt
+import paddle
+
+from ferrule.core.dtypes import DType
+from ferrule.frameworks.exchange import to
+from ferrule.frameworks.paddle import arrays, compat, eager, static
+from ferrule.kernels.adapter import Adapter, Tensor
+from ferrule.kernels.kernel import Kernel
+from ferrule.signature.binding import ArraySpec, Shape
+
+_T = TypeVar("_T")
+
+compat.keep_tracers_out_of_ferrule()
+compat.walk_into_nodes()
+
+
+def _call(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return (eager.call if paddle.in_dynamic_mode() else static.call)(kernel, args, kwargs)
+
+
+class PaddleAdapter(Adapter):
+    """It registers nothing: Paddle learns of a kernel when it traces a call."""
+
+    name = "paddle"
+
+    def call(self, kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return compat.unsimulated(_call, kernel, args, kwargs)
+
+    def untraced(
+        self, function: Callable[..., _T], options: tuple[Any, ...], operands: tuple[Any, ...]
+    ) -> _T:
+        return compat.unsimulated(function, *options, *operands)  # type: ignore[no-any-return]
+
+    def describe(self, array: Tensor) -> ArraySpec:
+        return arrays.describe(array)
+
+    def is_contiguous(self, array: Tensor) -> bool:
+        return bool(array.is_contiguous())
+
+    def reshape(self, array: Tensor, shape: Shape) -> Tensor:
+        return arrays.reshape(array, shape)
+
+    def bitcast(self, array: Tensor, dtype: DType) -> Tensor:
+        return arrays.bitcast(array, dtype)
+
+    def copy(self, array: Tensor) -> Tensor:
+        return array.clone()
+
+    def to_numpy(self, array: Tensor) -> npt.NDArray[Any]:
+        return to(array, "numpy")
+
+    def from_numpy(self, array: npt.NDArray[Any], like: Tensor = None) -> Tensor:
+        return arrays.from_numpy(array, like)
+
+    def stop_gradient(self, array: Tensor) -> Tensor:
+        return array if array.stop_gradient else array.detach()
+
+    def straight_through(self, array: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+        result = function(self.stop_gradient(array))
+        if array.stop_gradient or not paddle.is_grad_enabled():
+            return result
+        attach = eager.straight_through if paddle.in_dynamic_mode() else static.straight_through
+        return attach(array, self.stop_gradient(result))
+
+
+ADAPTER: Final = PaddleAdapter()

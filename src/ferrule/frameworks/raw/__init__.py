@@ -1,0 +1,1 @@
+"""`RawArray`: the bytes of NumPy arrays under Ferrule's own dtypes."""

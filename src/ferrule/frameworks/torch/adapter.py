@@ -1,0 +1,199 @@
+"""The adapter for PyTorch.
+
+A plain eager call goes straight to native code; any other goes through `torch.ops`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Final, TypeVar
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter
+
+from ferrule.core.dtypes import UINT8, DType, lanes
+from ferrule.core.errors import Error
+from ferrule.core.memory import stored_shape
+from ferrule.frameworks.torch import compat, gradients, operators, tensors
+from ferrule.frameworks.torch.compat import is_observed
+from ferrule.frameworks.torch.operators import OPEN_SLOTS
+from ferrule.frameworks.torch.tensors import BRIDGE, DISPATCH, ELEMENTS
+from ferrule.kernels.adapter import Adapter, Differentiable
+from ferrule.kernels.dispatch import as_tuple
+from ferrule.kernels.kernel import Kernel
+from ferrule.signature.binding import ArraySpec, Shape
+from ferrule.signature.sharding import ShardingRule
+
+_T = TypeVar("_T")
+_REAL: Final = frozenset(held for held in ELEMENTS if not held.is_complex)
+_INTEGERS: Final = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def _are_plain(values: Iterable[Any]) -> bool:
+    """Whether each tensor means what its memory holds, and no more."""
+    for value in values:
+        kind = type(value)
+        if kind is Tensor or kind is Parameter:
+            if (value.requires_grad and is_grad_enabled()) or value.is_neg():
+                return False
+            # DLPack would pass off int4 and its kin as bytes.
+            if value.dtype not in _REAL and (value.dtype not in ELEMENTS or value.is_conj()):
+                return False
+        elif kind is tuple:
+            if not _are_plain(value):
+                return False
+        elif kind is not float and isinstance(value, Tensor):
+            return False
+    return True
+
+
+class TorchAdapter(Adapter):
+    """The modules for Dynamo and DTensor take a second to import, so they wait until needed."""
+
+    name = "torch"
+    has_custom_gradients = True
+
+    def call(self, kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_dynamo_compiling():
+            from ferrule.frameworks.torch import dynamo
+
+            return dynamo.call(kernel._operator_name, args, kwargs)
+
+        slots = OPEN_SLOTS.get(kernel)
+        is_direct = not is_observed() and not (slots and compat.has_registered_kernel(slots))
+        if is_direct and _are_plain(args) and (not kwargs or _are_plain(kwargs.values())):
+            mutated = kernel._signature.mut_positions
+            try:
+                result = kernel._plan.call(BRIDGE, args, kwargs)
+            except BaseException:
+                # A kernel that fails may have written already.
+                values, out = DISPATCH.arrange(kernel, args, kwargs)
+                compat.increment_version([*(values[i] for i in mutated), *(out or ())])
+                raise
+            if result is not NotImplemented:
+                if kwargs and kwargs.get("out") is not None:
+                    compat.increment_version(as_tuple(result))
+                elif mutated:
+                    compat.increment_version(as_tuple(result)[: len(mutated)])
+                return result
+        return operators.dispatch(kernel, args, kwargs)
+
+    def register(self, kernel: Kernel) -> None:
+        operators.operator_for(kernel)
+
+    def describe(self, array: Tensor) -> ArraySpec:
+        return tensors.describe(array)
+
+    def is_contiguous(self, array: Tensor) -> bool:
+        return bool(array.is_contiguous())
+
+    def check_storage(self, array: Tensor, what: str) -> None:
+        tensors.check_storage(array, what)
+
+    def reshape(self, array: Tensor, shape: Shape) -> Tensor:
+        if not torch.compiler.is_compiling() and not array.is_contiguous():
+            tensors.check_storage(array, "a tensor")
+        if array.dtype != torch.float4_e2m1fn_x2:
+            return array.reshape(shape)
+        stored = stored_shape(tuple(shape), ELEMENTS[array.dtype])
+        return tensors.as_integers(array).reshape(stored).view(array.dtype)
+
+    def bitcast(self, array: Tensor, dtype: DType) -> Tensor:
+        return tensors.bitcast(array, dtype)
+
+    def copy(self, array: Tensor) -> Tensor:
+        return array.clone()
+
+    def scalar(self, value: float, dtype: DType, like: Tensor) -> Tensor:
+        # A fill needs no transfer to the device, and leaves the value symbolic under torch.compile.
+        return like.new_full((1,), value, dtype=tensors.stored_type(dtype))
+
+    def astype(self, array: Tensor, dtype: DType) -> Tensor:
+        return array.to(tensors.stored_type(dtype))
+
+    def to_numpy(self, array: Tensor) -> npt.NDArray[Any]:
+        element, array = self.describe(array).dtype, self.gathered(array.detach())
+        tensors.check_storage(array, "a tensor")
+        array = array.resolve_conj().resolve_neg()
+        bits: npt.NDArray[Any] = (
+            array.view(_INTEGERS.get(element.itemsize, array.dtype)).cpu().numpy()
+        )
+        held: np.dtype[Any] = (UINT8 if lanes(element) > 1 else element).to("numpy")
+        return bits.view(held)
+
+    def from_numpy(self, array: npt.NDArray[Any], like: Tensor = None) -> Tensor:
+        return tensors.from_numpy(array, like)
+
+    def stop_gradient(self, array: Tensor) -> Tensor:
+        return array.detach()
+
+    def straight_through(self, array: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+        result = function(array.detach())
+        if self.is_sharded(array):
+            from ferrule.frameworks.torch import sharding
+
+            result = sharding.sharded_like(result, array)
+        return gradients.straight_through(array, result)
+
+    def custom_gradient(self, function: Differentiable, *inputs: Tensor | None) -> Tensor:
+        return gradients.custom_gradient(function, *inputs)
+
+    def forbid_lost_gradient(
+        self, array: Tensor, element: DType, reshaped: bool, message: str
+    ) -> Tensor:
+        # torch has no FP6, and reshapes FP4 only as bytes.
+        as_integers = reshaped or tensors.stored_type(element) == torch.uint8
+        if as_integers and array.requires_grad and is_grad_enabled():
+            raise Error(message)
+        return array
+
+    def untraced(
+        self, function: Callable[..., _T], options: tuple[Any, ...], operands: tuple[Any, ...]
+    ) -> _T:
+        if is_dynamo_compiling():
+            from ferrule.frameworks.torch import dynamo
+
+            return dynamo.untraced(function, options, operands)  # type: ignore[no-any-return]
+        return function(*options, *operands)
+
+    def uncompiled(self, function: Callable[..., _T]) -> Callable[..., _T]:
+        return torch.compiler.disable(function)  # type: ignore[no-any-return]
+
+    def error_for_tracer(self, error: Error) -> Error:
+        if not compat.is_in_compilation():
+            return error
+        from ferrule.frameworks.torch import dynamo
+
+        return dynamo.traceable(error)
+
+    def is_sharded(self, array: Tensor) -> bool:
+        return tensors.is_sharded(array)
+
+    def run_on_shards(
+        self,
+        label: str,
+        rule: ShardingRule,
+        function: Callable[..., Sequence[Tensor]],
+        operands: Sequence[Tensor],
+        no_gradient: str,
+    ) -> Sequence[Tensor]:
+        """The kernels inside refuse a gradient themselves. Plain tensors count as replicated."""
+        from ferrule.frameworks.torch import sharding
+
+        return sharding.run_on_shards(label, rule, function, operands)
+
+    has_own_ranks = is_sharded
+
+    def gathered(self, array: Tensor) -> Tensor:
+        if not self.is_sharded(array):
+            return array
+        from ferrule.frameworks.torch import sharding
+
+        return sharding.gathered(array)
+
+
+ADAPTER: Final = TorchAdapter()

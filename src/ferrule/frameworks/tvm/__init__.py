@@ -1,0 +1,1 @@
+"""TVM FFI's tensors, which are only exchanged."""

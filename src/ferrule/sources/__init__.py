@@ -1,0 +1,1 @@
+"""Where implementations come from: one package for each kind of source."""

@@ -1,0 +1,1 @@
+"""C, C++ and CUDA source, compiled on first use."""

@@ -1,0 +1,1 @@
+"""Shared libraries that carry their own signatures."""
