@@ -82,12 +82,18 @@ HAS_SINGLE_LEVEL: Final = all(_SINGLE_LEVEL)
 OperatorFunction: Final[type] = _SINGLE_LEVEL[0] if HAS_SINGLE_LEVEL else torch.autograd.Function
 
 
+def keys_below(keys: Any, key: Any) -> Any:
+    """The dispatch keys that come after `key`."""
+    while keys.has(key):
+        keys = keys.remove(keys.highestPriorityTypeId())
+    return keys
+
+
 def redispatch_below_autograd(operator: Any, keys: Any, *args: Any) -> Any:
     if _after_autograd is not None:
         keys = keys & _after_autograd
     else:
-        while "Autograd" in keys.highestPriorityTypeId().name:
-            keys = keys.remove(keys.highestPriorityTypeId())
+        keys = keys_below(keys, torch.DispatchKey.AutogradFunctionality)
     with _below_autograd():
         return operator.redispatch(keys, *args)
 

@@ -149,9 +149,7 @@ def _shard_or(kernel: Kernel, unsharded: Callable[..., Any], keys: Any, *args: A
 def _note_writes(kernel: Kernel, operator: Any, keys: Any, *args: Any) -> Any:
     _check_resolved(kernel, args)
     compat.increment_version([args[position] for position in kernel.signature.mut_positions])
-    while keys.has(torch.DispatchKey.ADInplaceOrView):
-        keys = keys.remove(keys.highestPriorityTypeId())
-    return operator.redispatch(keys, *args)
+    return operator.redispatch(compat.keys_below(keys, torch.DispatchKey.ADInplaceOrView), *args)
 
 
 def _define(kernel: Kernel) -> tuple[Any, Any]:
