@@ -16,7 +16,6 @@ from ferrule.checkpoint.model.weight import Weight
 from ferrule.core import frameworks
 from ferrule.core.errors import CheckpointError, Code, Error
 from ferrule.core.memory import RawArray, stored_shape, unpack
-from ferrule.frameworks.exchange import to
 from ferrule.kernels.adapter import Tensor
 from ferrule.quant.formats import BFLOAT16, FLOAT32, Format
 from ferrule.quant.quantized import Quantized
@@ -76,6 +75,8 @@ class Checkpoint(Mapping[str, Any]):
         return f"<Checkpoint {self._model.source.label!r}: {len(self)} weights, {kind}>"
 
     def _array(self, values: Array) -> Tensor:
+        from ferrule.frameworks.exchange import to  # It would slow every command's start.
+
         return to(values, self._framework)  # type: ignore[call-overload]
 
     def _quantized(self, weight: Weight, format: Format) -> Quantized:

@@ -7,6 +7,7 @@ import re
 from typing import Any, Final
 
 from ferrule.core.errors import Code, Error
+from ferrule.core.forking import outrank_logging
 
 #: For each top-level module, its distribution and the version that pyproject.toml asks for.
 #: pip checks these only for the extras that it was given, and a later install may go below them.
@@ -27,6 +28,8 @@ _supported: Final[set[str]] = set()
 def require(module: str, *, extra: str) -> Any:
     """Imports `module`, or raises an error that says how to install or upgrade it."""
     package = module.partition(".")[0]
+    if package != "numpy":
+        outrank_logging()
     try:
         # The version comes first, because an old package may lack the submodule.
         if package not in _supported:

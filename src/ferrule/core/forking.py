@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import _imp
 import contextlib
-
-# Handlers run newest first. logging's takes a lock that imports need, so it must be the older one.
-import logging  # noqa: F401
+import functools
+import importlib
 import os
 import sys
 import threading
 import time
-import traceback
+from types import FrameType
 from typing import Final
 
 _PACKAGE: Final = __file__.rsplit(os.sep, 2)[0] + os.sep
@@ -43,7 +42,11 @@ def _calls_of_other_threads() -> list[list[str]]:
     """For each thread inside Ferrule, the files of its frames up to the outermost of ours."""
     calls = []
     for thread, innermost in sys._current_frames().items():
-        files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(innermost)]
+        files: list[str] = []
+        frame: FrameType | None = innermost
+        while frame is not None:
+            files.append(frame.f_code.co_filename)
+            frame = frame.f_back
         while files and not files[-1].startswith(_PACKAGE):
             files.pop()
         if files and thread != threading.get_ident():
@@ -75,4 +78,20 @@ def _after_fork() -> None:
     _FORK.held.close()
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
+def _register() -> None:
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
+    )
+
+
+@functools.cache
+def outrank_logging() -> None:
+    """For use before a framework's imports, which need a lock that logging's fork handler takes.
+
+    Handlers run newest first, so ours is registered again. Importing logging is slow.
+    """
+    importlib.import_module("logging")
+    _register()
+
+
+_register()

@@ -15,7 +15,6 @@ from ferrule.core.forking import fork_safe_lock
 from ferrule.core.saving import saved_in
 from ferrule.core.tracing import traceable_namespace, traced_as_constant
 from ferrule.kernels.kernel import Kernel
-from ferrule.signature.parser import parse
 
 _LOCK: Final = fork_safe_lock()
 #: An attribute for each kernel, as torch.compile may trace `lookup`.
@@ -28,6 +27,8 @@ _PACKAGE: Final = __file__.rsplit(os.sep, 2)[0] + os.sep
 
 def kernel(signature: str, *, aliases: Iterable[str] = ()) -> Kernel:
     """Declares a kernel. The same declaration again gives the same kernel."""
+    from ferrule.signature.parser import parse  # It would slow `import ferrule`.
+
     parsed = parse(signature)
     aliases = (aliases,) if isinstance(aliases, str) else tuple(aliases)
     with _LOCK:

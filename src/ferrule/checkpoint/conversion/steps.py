@@ -74,7 +74,10 @@ class Step:
 
 def amax_tasks(step: Step) -> Iterator[Task[float]]:
     """The amax of each tile, named for its group."""
-    for tile in () if step.is_copy else tiles.cut(step.source, step.target):
+    format = step.target.format
+    if format is None or not (format.needs_amax or format.block == PER_ROW):
+        return
+    for tile in tiles.cut(step.source, step.target):
         if name := step.amax_group(tile):
             yield Task(name, tile.elements, partial(_amax, step.source, tile))
 

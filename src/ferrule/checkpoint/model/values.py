@@ -85,7 +85,9 @@ def expand(q: Quantized, element: DType, buffers: Buffers, purpose: str) -> RawA
 
 def scale_grid(q: Quantized) -> Array:
     """A tile's scales as files have them: a matrix of float32 or of bytes."""
-    return np.atleast_2d(q.block_scales())
+    scales = q.scale.to_float32() if q.scale.dtype is FLOAT32 else q.scale.bits
+    grid: Array = np.atleast_2d(scales)
+    return np.ascontiguousarray(grid.T) if q._spec.storage.scale_transposed else grid
 
 
 def scale_values(q: Quantized) -> Array:
