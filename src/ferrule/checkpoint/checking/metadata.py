@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from ferrule.checkpoint.dialects import DEFAULT_DIALECT
 from ferrule.checkpoint.dialects.model import Model
 from ferrule.checkpoint.findings import Finding
+from ferrule.checkpoint.loaders import TRANSFORMERS
 from ferrule.checkpoint.model.families import Role, fused_group
 from ferrule.checkpoint.model.tiles import read_number
 from ferrule.checkpoint.model.weight import Weight
@@ -106,7 +107,9 @@ def _loader_finding(model: Model, weight: Weight) -> Finding | None:
     if weight.scale.dtype is E8M0 and model.dialect.name == DEFAULT_DIALECT:
         message = "is typed F8_E8M0, which loaders misread in this dialect; they expect U8"
         return Finding("error", "loader", weight.scale.name, message)
-    limitation = model.dialect.limitation(weight.module, weight.shape, weight.format)
+    limitation = TRANSFORMERS.weight_limitation(
+        model.architecture, model.dialect, weight, weight.format
+    )
     if limitation and model.architecture.family:
         return Finding(
             "warning",

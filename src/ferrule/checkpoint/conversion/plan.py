@@ -16,6 +16,8 @@ from ferrule.checkpoint.files.companions import CONFIG, Companions
 from ferrule.checkpoint.files.json_io import Json
 from ferrule.checkpoint.files.safetensors import TensorInfo
 from ferrule.checkpoint.findings import listed
+from ferrule.checkpoint.loaders import TRANSFORMERS
+from ferrule.checkpoint.loaders.base import Description
 from ferrule.checkpoint.model.families import Role
 from ferrule.checkpoint.model.weight import Weight
 from ferrule.core.dtypes import DType
@@ -101,6 +103,8 @@ def plan_quantize(
         "loaders": "servers" if servers_only else "all",
     }
     documents = _documents(model, dialect, steps, dynamic_inputs, warnings)
+    if model.architecture.family and not servers_only:
+        _require_no_misreading(model, dialect, steps, documents[CONFIG]["quantization_config"])
     return Plan(model, settings, steps, documents, warnings)
 
 
@@ -146,6 +150,19 @@ def plan_dequantize(model: Model, element: DType | None) -> Plan:
         config |= {key: element.name for key in ("dtype", "torch_dtype") if key in config}
     settings = {"command": "dequantize", "dtype": element and element.name}
     return Plan(model, settings, steps, {CONFIG: config} if config else {}, [])
+
+
+def _require_no_misreading(
+    model: Model, dialect: Dialect, steps: Sequence[Step], config: Json
+) -> None:
+    result = Description(model.architecture, dialect, [step.target for step in steps], config)
+    reasons = {step.target.name: f" ({step.reason})" for step in steps if step.reason}
+    for found in TRANSFORMERS.limitations(result):
+        if found.is_silent:
+            raise CheckpointError(
+                f"{found.tensor}{reasons.get(found.tensor, '')}: {found.reason}; {found.remedy}, "
+                "or --servers-only writes it all the same"
+            )
 
 
 def _rounded_scales(recipe: Recipe, model_dtype: DType | None) -> list[str]:

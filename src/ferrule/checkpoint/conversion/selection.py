@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import fnmatch
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ferrule.checkpoint.dialects import DEFAULT_DIALECT
 from ferrule.checkpoint.dialects.base import Dialect
 from ferrule.checkpoint.dialects.model import Model
 from ferrule.checkpoint.dialects.patterns import exact_or_regex, parts_or_glob
-from ferrule.checkpoint.model.families import Role, expert_layer, fused_group, is_expert
+from ferrule.checkpoint.loaders import TRANSFORMERS
+from ferrule.checkpoint.model.families import Role, fused_group
 from ferrule.checkpoint.model.weight import Weight
 from ferrule.core.errors import CheckpointError, Code
 from ferrule.quant.formats import Format
@@ -45,14 +45,15 @@ def for_recipe(
         if dialect.stacks_experts and weight.format is None:
             weight = Weight.dense(weight.data, transposed=True)
         chosen, reason = format, ""
-        limitation = targets_transformers and dialect.limitation(
-            weight.module, weight.shape, format
+        limitation = targets_transformers and TRANSFORMERS.weight_limitation(
+            model.architecture, dialect, weight, format
         )
         if limitation:
             reason = f"{limitation.reason}; {_SERVERS_ONLY}"
-            chosen = dialect.expert_format(format)
-            if chosen == format:
+            substitute = TRANSFORMERS.substitute(dialect, weight, format)
+            if substitute is None:
                 return Decision(model.weights[weight.name], None, reason)
+            chosen = substitute
         if not chosen.fits(weight.columns):
             reason = f"its width, {weight.columns}, is not a multiple of {chosen.block[1]}"
             return Decision(model.weights[weight.name], None, reason)
@@ -60,8 +61,6 @@ def for_recipe(
 
     decisions = _keep_together([decide(weight) for weight in model.weights.values()], warnings)
     _require_some(model, decisions, f"can be quantized to {format.name}")
-    if targets_transformers:
-        _require_whole_experts(decisions, dialect)
     return decisions
 
 
@@ -89,8 +88,8 @@ def for_dialect(
         if not format.fits(weight.columns):
             reason = f"its width, {weight.columns}, is not a multiple of {format.block[1]}"
             return Decision(weight, None, reason)
-        limitation = model.architecture.family and dialect.limitation(
-            weight.module, weight.shape, format
+        limitation = model.architecture.family and TRANSFORMERS.weight_limitation(
+            model.architecture, dialect, weight, format
         )
         if limitation and limitation.is_silent and not servers_only:
             raise CheckpointError(f"{weight.name}: {limitation.reason}; {_SERVERS_ONLY}")
@@ -157,23 +156,6 @@ def _keep_together(decisions: list[Decision], warnings: list[str]) -> list[Decis
     if split:
         warnings.append(f"{split}: transformers loads that, but servers fuse the two")
     return decisions
-
-
-def _require_whole_experts(decisions: list[Decision], dialect: Dialect) -> None:
-    """transformers stacks a layer's experts, and reads those of all layers as packed or as not."""
-    experts = [d for d in decisions if is_expert(d.weight.module) and len(d.weight.shape) == 2]
-    is_packed = any(d.format and d.format.is_packed for d in experts)
-    groups: dict[str, dict[bool, Decision]] = defaultdict(dict)
-    for decision in experts:
-        everywhere = is_packed and dialect.name == DEFAULT_DIALECT
-        group = groups["" if everywhere else expert_layer(decision.weight.module)]
-        group.setdefault(decision.format is None, decision)
-        if len(group) > 1:
-            raise CheckpointError(
-                f"{group[True].weight.name} stays unquantized ({group[True].reason}), which "
-                f"transformers misreads beside {group[False].weight.name}; "
-                f"leave all experts with --ignore '*.experts.*', or {_SERVERS_ONLY}"
-            )
 
 
 def _require_some(model: Model, decisions: list[Decision], what: str) -> None:

@@ -47,14 +47,6 @@ class Contents:
     calibrated_inputs: bool
 
 
-@dataclass(frozen=True)
-class LoaderLimitation:
-    """How transformers fails to load a weight that is validly stored."""
-
-    reason: str
-    is_silent: bool
-
-
 class Dialect(abc.ABC):
     name: str
     #: What it writes. A weight in another format is converted to the first.
@@ -94,17 +86,8 @@ class Dialect(abc.ABC):
         """What a weight in `format` becomes here."""
         return self.writes[0]
 
-    def limitation(
-        self, module: str, shape: tuple[int, ...], format: Format
-    ) -> LoaderLimitation | None:
-        return None
-
     def fits_dynamic_inputs(self, columns: int, format: Format) -> bool:
         return True
-
-    def expert_format(self, format: Format) -> Format:
-        """The format closest to `format` in which transformers reads an expert."""
-        return format
 
     def store(self, weight: Weight, format: Format, *, input_scale: bool) -> Weight:
         """The tensors that will hold `weight`."""

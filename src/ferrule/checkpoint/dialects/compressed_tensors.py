@@ -10,7 +10,6 @@ from ferrule.checkpoint.dialects.base import (
     Contents,
     Declaration,
     Dialect,
-    LoaderLimitation,
     Suffixes,
     block_of,
     malformed,
@@ -70,22 +69,6 @@ class CompressedTensors(Dialect):
 
     def fits_dynamic_inputs(self, columns: int, format: Format) -> bool:
         return columns % (format.block[1] or 1) == 0
-
-    def expert_format(self, format: Format) -> Format:
-        if format.is_packed:
-            return MXFP4
-        return format if format == FP8 else FP8_CHANNEL
-
-    def limitation(
-        self, module: str, shape: tuple[int, ...], format: Format
-    ) -> LoaderLimitation | None:
-        if not is_expert(module) or self.expert_format(format) == format:
-            return None
-        if format == NVFP4:
-            return LoaderLimitation(
-                "transformers ignores the global scale of an nvfp4 expert", True
-            )
-        return LoaderLimitation(f"transformers cannot load a {format.name} expert", False)
 
     def declaration(self, config: Json) -> Declaration:
         groups = config.get("config_groups") or {}

@@ -8,7 +8,6 @@ from ferrule.checkpoint.dialects.base import (
     Contents,
     Declaration,
     Dialect,
-    LoaderLimitation,
     Suffixes,
     block_of,
     strings,
@@ -28,20 +27,6 @@ class Fp8(Dialect):
     def nearest(self, format: Format) -> Format:
         keeps_block = format.has_2d_blocks and format.element == E4M3
         return Format(E4M3, format.block, FLOAT32) if keeps_block else FP8_BLOCK
-
-    def limitation(
-        self, module: str, shape: tuple[int, ...], format: Format
-    ) -> LoaderLimitation | None:
-        # transformers divides each axis by its number of scales, whatever the config says.
-        sizes = list(zip(shape[-2:], format.grid(*shape[-2:]), format.block, strict=True))
-        if all(count == 1 or size == count * (block or size) for size, count, block in sizes):
-            return None
-        is_silent = all(size % count == 0 for size, count, _ in sizes)
-        return LoaderLimitation(
-            f"its shape {shape} has partial blocks, which transformers "
-            f"{'misreads' if is_silent else 'refuses'} in the {self.name} dialect",
-            is_silent,
-        )
 
     def declaration(self, config: Json) -> Declaration:
         skipped = parts_or_glob(strings(config, "modules_to_not_convert", "ignored_layers"))
