@@ -77,6 +77,8 @@ def check(
         findings = metadata.all_findings(model)
         sources = [model.source, original.source] if original else [model.source]
         findings += [Finding("warning", "index", "", note) for s in sources for note in s.notes]
+        if original:  # One of the two may have the experts stacked, and the other not.
+            model, original = model.unstacked(original.weights), original.unstacked(model.weights)
         pairs = [(weight, _partner(weight, original)) for weight in model.weights.values()]
         tasks = [task for pair in pairs for task in _tasks(*pair)]
         workers = Workers(coordinator, sum(task.elements for task in tasks), progress)
@@ -131,6 +133,8 @@ def _mismatch(weight: Weight, other: Weight) -> str | None:
 
 def _aligned(*weights: Weight) -> list[Weight]:
     """The weights as matrices of one shape."""
+    if any(weight.within for weight in weights):
+        return [*weights]
     if not any(weight.format for weight in weights):
         return [weight.flat() for weight in weights]
     transposed = any(weight.transposed for weight in weights)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ferrule.checkpoint.checking import metadata
-from ferrule.checkpoint.conversion import selection
+from ferrule.checkpoint.conversion import selection, stacking
 from ferrule.checkpoint.conversion.defaults import converter_recipe, default_rule, lossless_recipe
 from ferrule.checkpoint.conversion.selection import Decision
 from ferrule.checkpoint.conversion.steps import Step
@@ -14,7 +14,6 @@ from ferrule.checkpoint.dialects.base import Contents, Dialect
 from ferrule.checkpoint.dialects.model import Model
 from ferrule.checkpoint.files.companions import CONFIG, Companions
 from ferrule.checkpoint.files.json_io import Json
-from ferrule.checkpoint.files.safetensors import TensorInfo
 from ferrule.checkpoint.findings import listed
 from ferrule.checkpoint.loaders import TRANSFORMERS
 from ferrule.checkpoint.loaders.base import Description
@@ -22,7 +21,7 @@ from ferrule.checkpoint.model.families import Role
 from ferrule.checkpoint.model.weight import Weight
 from ferrule.core.dtypes import DType
 from ferrule.core.errors import CheckpointError, Code
-from ferrule.quant.formats import BFLOAT16, E8M0, FLOAT32, FLOAT_TYPES, NVFP4, Format
+from ferrule.quant.formats import E8M0, FLOAT32, FLOAT_TYPES, NVFP4, Format
 from ferrule.quant.recipes import Recipe
 
 _CONFIG_KEYS = ("quantization_config", "compression_config")
@@ -79,6 +78,7 @@ def plan_quantize(
 ) -> Plan:
     """Weights that get `format` take `recipe` as it is, or without one the converter's."""
     warnings: list[str] = []
+    model = model.unstacked()
     decisions = selection.for_recipe(model, format, dialect, ignore, servers_only, warnings)
     steps = []
     for weight, chosen, reason in decisions:
@@ -90,6 +90,7 @@ def plan_quantize(
             )
         target = _target(model, weight, chosen, dialect, input_scale=False)
         steps.append(Step(weight, target, own, reason=reason))
+    steps = stacking.keep_stacks(steps, model.architecture, dialect)
     if recipe:
         warnings += _rounded_scales(recipe, model.architecture.dtype)
     settings = {
@@ -111,6 +112,7 @@ def plan_quantize(
 def plan_convert(model: Model, dialect: Dialect, dynamic_inputs: bool, servers_only: bool) -> Plan:
     _require_quantized(model)
     warnings: list[str] = []
+    model = model.unstacked()
     decisions = selection.for_dialect(model, dialect, servers_only, warnings)
     calibrated = _is_calibrated(decisions)
     steps = []
@@ -122,6 +124,7 @@ def plan_convert(model: Model, dialect: Dialect, dynamic_inputs: bool, servers_o
         elif chosen:
             recipe = converter_recipe(chosen, None, model.architecture.dtype or FLOAT32)
         steps.append(Step(weight, target, recipe, converts=True, reason=reason))
+    steps = stacking.keep_stacks(steps, model.architecture, dialect)
     if model.declaration and model.declaration.quantizes_inputs and not calibrated:
         if dialect is model.dialect and NVFP4 not in (chosen for _, chosen, _ in decisions):
             dynamic_inputs = True
@@ -142,9 +145,8 @@ def plan_convert(model: Model, dialect: Dialect, dynamic_inputs: bool, servers_o
 
 def plan_dequantize(model: Model, element: DType | None) -> Plan:
     _require_quantized(model)
-    steps = [
-        Step(weight, _expanded(weight, element or BFLOAT16)) for weight in model.weights.values()
-    ]
+    steps = [Step(weight, weight.expanded(element)) for weight in model.weights.values()]
+    steps = stacking.restack(steps, model.architecture)
     config = _without_quantization(model.source.config)
     if element:  # Or else a loader would round the values to the old type.
         config |= {key: element.name for key in ("dtype", "torch_dtype") if key in config}
@@ -199,15 +201,8 @@ def _target(
     model: Model, weight: Weight, format: Format | None, dialect: Dialect, *, input_scale: bool
 ) -> Weight:
     if format is None:
-        return _expanded(weight, model.architecture.dtype or BFLOAT16)
+        return weight.expanded(model.architecture.dtype)
     return dialect.store(weight, format, input_scale=input_scale)
-
-
-def _expanded(weight: Weight, element: DType) -> Weight:
-    if weight.format is None:
-        return weight
-    stored = TensorInfo(weight.name, element, weight.dense_shape)
-    return Weight.dense(stored, transposed=weight.transposed)
 
 
 def _documents(

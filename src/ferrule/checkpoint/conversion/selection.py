@@ -51,7 +51,9 @@ def for_recipe(
         if limitation:
             reason = f"{limitation.reason}; {_SERVERS_ONLY}"
             substitute = TRANSFORMERS.substitute(dialect, weight, format)
-            if substitute is None:
+            if substitute is None or TRANSFORMERS.weight_limitation(
+                model.architecture, dialect, weight, substitute
+            ):
                 return Decision(model.weights[weight.name], None, reason)
             chosen = substitute
         if not chosen.fits(weight.columns):
@@ -109,7 +111,7 @@ def _ignored(model: Model, patterns: Sequence[str], warnings: list[str]) -> set[
     for pattern in patterns:
         try:
             matches = _matcher(pattern)
-            found = {w.name for w in model.weights.values() if matches(w.name) or matches(w.module)}
+            found = {w.name for w in model.weights.values() if any(map(matches, w.names))}
         except CheckpointError as error:
             raise CheckpointError(f"--ignore: {error}") from None
         if not found and pattern != "lm_head":  # Which is not stored where it is tied.

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -56,6 +57,11 @@ class Step:
         return self.source.format is None and self.target.format is None
 
     @property
+    def home(self) -> Path:
+        """The source's shard whose counterpart gets the target. A stack cannot span two."""
+        return self.target.data.path if self.target.within else self.source.data.path
+
+    @property
     def keeps_codes(self) -> bool:
         before, after = self.source.format, self.target.format
         return bool(self.converts and before and after and after.refines(before))
@@ -84,7 +90,7 @@ def amax_tasks(step: Step) -> Iterator[Task[float]]:
 
 def writing_tasks(step: Step, amaxes: Mapping[str, float]) -> Iterator[Task[ErrorStats]]:
     source, target = step.source, step.target
-    if step.is_copy:
+    if step.is_copy and not (source.within or target.within):
         for start in range(0, source.data.size, _COPY_BYTES):
             size = min(_COPY_BYTES, source.data.size - start)
             work = partial(_copy, source.data, target.data, start, size)
@@ -92,7 +98,9 @@ def writing_tasks(step: Step, amaxes: Mapping[str, float]) -> Iterator[Task[Erro
         return
     for tile in tiles.cut(source, target):
         name = step.amax_group(tile)
-        if target.format is None:
+        if step.is_copy:
+            work = partial(_copy_tile, step, tile)
+        elif target.format is None:
             work = partial(_dequantize, step, tile)
         else:
             function = _convert if step.converts else _quantize
@@ -114,6 +122,12 @@ def _copy(
     if not Weight.dense(source).has_values:
         return ErrorStats()
     values = RawArray.from_bytes(chunk, source.dtype)
+    return ErrorStats(nonfinite=measure(values, values).nonfinite)
+
+
+def _copy_tile(step: Step, tile: Tile, buffers: Buffers) -> ErrorStats:
+    values = tiles.read_dense(step.source, tile, buffers, "source")
+    tiles.write_dense(step.target, tile, values, buffers)
     return ErrorStats(nonfinite=measure(values, values).nonfinite)
 
 

@@ -161,7 +161,7 @@ class Writer:
 
 def file_names(plan: Plan) -> list[Path]:
     """Every file of the result."""
-    count = len({step.source.data.path for step in plan.steps})
+    count = len({step.home for step in plan.steps})
     shards = [shard_name(number, count) for number in range(1, count + 1)]
     index = [INDEX] if count > 1 else []
     return [*map(Path, [*shards, *index, *plan.documents]), *plan.companions.wanted]
@@ -180,7 +180,7 @@ def _outputs(plan: Plan) -> list[_Output]:
     """A shard for each of the source's, with all tensors of a weight where its values were."""
     steps: dict[Path, list[Step]] = defaultdict(list)
     for step in sorted(plan.steps, key=lambda step: step.source.data.offset):
-        steps[step.source.data.path].append(step)
+        steps[step.home].append(step)
     shards = [shard for shard in plan.model.source.shards if shard.path in steps]
     outputs = []
     for number, shard in enumerate(shards, 1):

@@ -19,6 +19,7 @@ from ferrule.checkpoint.dialects.base import (
 from ferrule.checkpoint.dialects.patterns import Budget, exact_or_regex
 from ferrule.checkpoint.files.json_io import Json
 from ferrule.checkpoint.files.safetensors import TensorInfo
+from ferrule.checkpoint.model import stacks
 from ferrule.checkpoint.model.families import OUTSIDE_LAYERS, is_expert
 from ferrule.core.errors import CheckpointError, Code
 from ferrule.quant.formats import (
@@ -126,8 +127,9 @@ def _must_expand_while_loading(contents: Contents) -> bool:
     With `dequantize`, which servers ignore, it expands each tensor as it reads it, but knows only
     one format outside the experts.
     """
-    formats = {format for module, format in contents.quantized.items() if not is_expert(module)}
     model = contents.model
+    are_experts_linear = stacks.layout_of(model) is stacks.LLAMA4
+    formats = {f for m, f in contents.quantized.items() if are_experts_linear or not is_expert(m)}
     is_plain = (
         model.family in _PLAIN_FAMILIES
         and (model.dtype is BFLOAT16 or all(format.scale == FLOAT32 for format in formats))

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 
 from ferrule.checkpoint.dialects import detect
@@ -15,6 +16,7 @@ from ferrule.checkpoint.files.io import read_whole
 from ferrule.checkpoint.files.safetensors import TensorInfo
 from ferrule.checkpoint.files.source import Location, open_source
 from ferrule.checkpoint.findings import Finding
+from ferrule.checkpoint.model import stacks
 from ferrule.checkpoint.model.families import Architecture
 from ferrule.checkpoint.model.weight import Weight
 from ferrule.core.dtypes import UINT8, DType
@@ -68,6 +70,17 @@ class Model:
             first, *others = model.unreadable
             more = f" ({len(others)} more; `ferrule check` lists them)" if others else ""
             raise CheckpointError(f"{model.source.label}: {first}{more}")
+        return model
+
+    def unstacked(self, among: Container[str] | None = None) -> Model:
+        """The model with a weight for each expert, or only for those that are `among` the names."""
+        if stacks.layout_of(self.architecture) is None:
+            return self
+        model = copy.copy(self)
+        weights = stacks.unstacked(self.weights.values(), self.architecture, among)
+        model.weights = {weight.name: weight for weight in weights}
+        shapes = {name: weight.dense_shape for name, weight in model.weights.items()}
+        model.architecture = self.architecture.including(shapes)
         return model
 
     def _declaration(self) -> Declaration | None:

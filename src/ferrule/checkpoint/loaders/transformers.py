@@ -10,7 +10,8 @@ from ferrule.checkpoint.dialects.compressed_tensors import CompressedTensors
 from ferrule.checkpoint.dialects.fp8 import Fp8
 from ferrule.checkpoint.dialects.modelopt import ModelOpt
 from ferrule.checkpoint.loaders.base import Description, Limitation, Loader
-from ferrule.checkpoint.model.families import Architecture, expert_layer, is_expert
+from ferrule.checkpoint.model import stacks
+from ferrule.checkpoint.model.families import Architecture, Role, expert_layer, is_expert
 from ferrule.checkpoint.model.weight import Weight
 from ferrule.quant.formats import FP8, FP8_CHANNEL, MXFP4, NVFP4, Format
 
@@ -25,13 +26,22 @@ class Transformers(Loader):
                 remedy="use --dialect compressed-tensors",
             )
         else:
-            yield from _partly_quantized_experts(checkpoint)
+            yield from _expert_limitations(checkpoint)
 
     def weight_limitation(
         self, architecture: Architecture, dialect: Dialect, weight: Weight, format: Format
     ) -> Limitation | None:
+        if isinstance(dialect, ModelOpt):
+            return None
+        if is_expert(weight.module) and _needs_stacks(architecture, dialect):
+            return Limitation(
+                f"transformers reads {architecture.family}'s experts only stacked and unquantized",
+                is_silent=True,
+            )
         if isinstance(dialect, Fp8):
             return _partial_blocks(dialect, weight.shape, format)
+        if needs_single_experts(architecture, dialect):
+            return None
         if self.substitute(dialect, weight, format) in (None, format):
             return None
         if format == NVFP4:
@@ -44,6 +54,39 @@ class Transformers(Loader):
         if format.is_packed:
             return MXFP4
         return format if format == FP8 else FP8_CHANNEL
+
+
+def needs_single_experts(architecture: Architecture, dialect: Dialect) -> bool:
+    """Whether transformers swaps the stacks for linear layers, be they quantized or not."""
+    is_llama4 = stacks.layout_of(architecture) is stacks.LLAMA4
+    return is_llama4 and isinstance(dialect, CompressedTensors)
+
+
+def _needs_stacks(architecture: Architecture, dialect: Dialect) -> bool:
+    """Whether transformers would skip single experts, and leave its stacks random."""
+    layout = stacks.layout_of(architecture)
+    if layout is None or layout.is_merged_on_loading:
+        return False
+    return not needs_single_experts(architecture, dialect)
+
+
+def _expert_limitations(checkpoint: Description) -> Iterator[Limitation]:
+    architecture, dialect = checkpoint.architecture, checkpoint.dialect
+    stacked = [w for w in checkpoint.weights if architecture.role(w.name) is Role.STACKED]
+    if needs_single_experts(architecture, dialect):
+        for weight in stacked[:1]:
+            yield Limitation(
+                "transformers wants a tensor for each of Llama 4's experts, and leaves them random",
+                is_silent=True,
+                remedy="`ferrule convert --dialect compressed-tensors` writes them so",
+                tensor=weight.name,
+            )
+        return
+    if isinstance(dialect, CompressedTensors):
+        for weight in [w for w in stacked if w.format][:1]:
+            reason = "transformers ignores the scales of stacked experts"
+            yield Limitation(reason, is_silent=True, tensor=weight.name)
+    yield from _partly_quantized_experts(checkpoint)
 
 
 def _partial_blocks(dialect: Dialect, shape: tuple[int, ...], format: Format) -> Limitation | None:

@@ -84,6 +84,15 @@ class Architecture:
         return next((element for element in FLOAT_TYPES if element.name == declared), None)
 
     @property
+    def hidden_size(self) -> int | None:
+        text = self._config.get("text_config")
+        size = (text if isinstance(text, dict) else self._config).get("hidden_size")
+        return size if isinstance(size, int) else None
+
+    def including(self, shapes: Mapping[str, tuple[int, ...]]) -> Architecture:
+        return Architecture(self._config, {**self._shapes, **shapes})
+
+    @property
     def has_head(self) -> bool:
         """Whether the loaded model has a linear `lm_head`, stored or not."""
         return "ForCausalLM" in str(self._config.get("architectures"))

@@ -55,7 +55,8 @@ def cut(*weights: Weight) -> Iterator[Tile]:
         return
     blocks = [weight.format.block for weight in weights if weight.format]
     height, width = (math.lcm(*(block[axis] or 1 for block in blocks)) for axis in (0, 1))
-    limit = TILE_ELEMENTS * (_TRANSPOSED_FACTOR if any(w.transposed for w in weights) else 1)
+    is_transposed = any((w.within.stack if w.within else w).transposed for w in weights)
+    limit = TILE_ELEMENTS * (_TRANSPOSED_FACTOR if is_transposed else 1)
     rows = max(limit // first.columns // height, 1) * height
     columns = max(limit // min(rows, first.rows) // width, 1) * width
     if min(rows, first.rows) * first.columns <= 4 * limit:
@@ -67,7 +68,16 @@ def cut(*weights: Weight) -> Iterator[Tile]:
                 yield Tile(matrix, band, range(left, min(left + columns, first.columns)))
 
 
+def in_stack(weight: Weight, tile: Tile) -> tuple[Weight, Tile]:
+    """The same values as a tile of the whole stack, where `weight` is a slice of one."""
+    if weight.within is None:
+        return weight, tile
+    stack, matrix, top = weight.within
+    return stack, Tile(matrix, range(top + tile.rows.start, top + tile.rows.stop), tile.columns)
+
+
 def read_dense(weight: Weight, tile: Tile, buffers: Buffers, purpose: str) -> RawArray:
+    weight, tile = in_stack(weight, tile)
     grid, element = (weight.rows, weight.columns), weight.data.dtype
     if not weight.transposed:
         return RawArray.from_bytes(
@@ -78,6 +88,7 @@ def read_dense(weight: Weight, tile: Tile, buffers: Buffers, purpose: str) -> Ra
 
 
 def write_dense(weight: Weight, tile: Tile, values: RawArray, buffers: Buffers) -> None:
+    weight, tile = in_stack(weight, tile)
     grid = (weight.rows, weight.columns)
     if weight.transposed:
         grid, tile, values = grid[::-1], _flipped(tile), _transpose(values, buffers, "transposed")

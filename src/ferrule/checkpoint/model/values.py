@@ -43,6 +43,7 @@ def tensor_scale_option(weight: Weight, value: Tensor) -> dict[str, Any]:
 
 
 def read_quantized(weight: Weight, tile: Tile, buffers: Buffers, purpose: str) -> Quantized:
+    weight, tile = tiles.in_stack(weight, tile)
     format, scale, size = weight.format, weight.scale, (weight.rows, weight.columns)
     assert format is not None and scale is not None
     codes = tiles.read(weight.data, size, tile, format.element.bits, buffers, f"{purpose} codes")
@@ -124,6 +125,6 @@ def describe(weight: Weight, tile: Tile, values: Array, position: tuple[int, ...
     index = tile.locate(weight, position)
     if weight.transposed:
         index[-2:] = index[-1], index[-2]
-    elif weight.format is None and weight.shape != weight.data.shape:
+    elif not (weight.format or weight.within) and weight.shape != weight.data.shape:
         index = [*map(int, np.unravel_index(index[-1], weight.data.shape))]
     return f"holds {spelled(values[position])} at {index}"

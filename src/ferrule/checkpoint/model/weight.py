@@ -5,9 +5,23 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ferrule.checkpoint.files.safetensors import TensorInfo
-from ferrule.quant.formats import FLOAT_TYPES, Format
+from ferrule.core.dtypes import DType
+from ferrule.quant.formats import BFLOAT16, FLOAT_TYPES, Format
+
+
+class Slice(NamedTuple):
+    """Where one expert's matrix lies in a stack: in which matrix, and from which row."""
+
+    stack: Weight
+    matrix: int
+    top: int
+
+    @property
+    def is_first(self) -> bool:
+        return self.matrix == self.top == 0
 
 
 @dataclass(frozen=True)
@@ -28,6 +42,8 @@ class Weight:
     transposed: bool = False
     #: Tensors that say nothing new about the values, such as a copy of the shape.
     extras: tuple[TensorInfo, ...] = ()
+    #: Set where its tensors are those of a larger stack.
+    within: Slice | None = None
 
     @classmethod
     def dense(cls, tensor: TensorInfo, *, transposed: bool = False) -> Weight:
@@ -37,6 +53,11 @@ class Weight:
     @property
     def module(self) -> str:
         return self.name.removesuffix(".weight")
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """What a user may call it: a slice also goes by the names of its stack."""
+        return (self.name, self.module, *(self.within.stack.names if self.within else ()))
 
     @property
     def dense_shape(self) -> tuple[int, ...]:
@@ -70,12 +91,24 @@ class Weight:
 
     @property
     def tensors(self) -> list[TensorInfo]:
+        if self.within and not self.within.is_first:
+            return []  # The first slice lists those of the stack.
         parts = (self.data, self.scale, self.global_scale, self.input_scale, *self.extras)
         return [part for part in parts if part]
 
     @property
     def size(self) -> int:
+        if self.within:
+            return self.within.stack.size * self.count // self.within.stack.count
         return sum(tensor.size for tensor in self.tensors)
+
+    def expanded(self, element: DType | None) -> Weight:
+        """How it is stored unquantized and alone. Quantized values become `element` or bfloat16."""
+        if self.format is None and self.within is None:
+            return self
+        dtype = (element or BFLOAT16) if self.format else self.data.dtype
+        stored = TensorInfo(self.name, dtype, self.dense_shape)
+        return Weight.dense(stored, transposed=self.transposed)
 
     def flat(self) -> Weight:
         """An unquantized tensor of any rank, as one row."""
@@ -85,6 +118,7 @@ class Weight:
         return replace(
             self,
             data=places[self.data.name],
+            within=self.within and self.within._replace(stack=self.within.stack.placed(places)),
             scale=self.scale and places[self.scale.name],
             global_scale=self.global_scale and places[self.global_scale.name],
             input_scale=self.input_scale and places[self.input_scale.name],
