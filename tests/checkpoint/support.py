@@ -24,6 +24,8 @@ _TYPES = {
     "F8_E5M2": ml_dtypes.float8_e5m2,
     "F8_E8M0": ml_dtypes.float8_e8m0fnu,
     "U8": np.uint8,
+    "I8": np.int8,
+    "U32": np.uint32,
     "I32": np.int32,
     "I64": np.int64,
     "BOOL": np.bool_,
@@ -47,8 +49,8 @@ def file_bytes(header, body=b""):
     return len(text).to_bytes(8, "little") + text + body
 
 
-def save_file(path, tensors):
-    header, body = {}, b""
+def save_file(path, tensors, metadata=None):
+    header, body = {"__metadata__": metadata} if metadata else {}, b""
     for name, values in tensors.items():
         label = next(label for label, kind in _TYPES.items() if values.dtype == kind)
         span = [len(body), len(body) + values.nbytes]

@@ -36,6 +36,10 @@ class Finding:
         return f"{self.tensor} {self.message}".lstrip()
 
 
+class UnreadableError(Exception):
+    """A weight's values cannot be known. Its arguments are a finding's kind and message."""
+
+
 @dataclass(frozen=True)
 class CheckedTensor:
     name: str

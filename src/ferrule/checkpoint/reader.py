@@ -6,13 +6,22 @@ import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from ferrule.checkpoint.dialects.model import Model
-from ferrule.checkpoint.files.io import Array, read_whole
+from ferrule.checkpoint.files.io import Array, Buffers, read_whole
 from ferrule.checkpoint.files.json_io import Json
 from ferrule.checkpoint.files.safetensors import TensorInfo
 from ferrule.checkpoint.files.source import Location
-from ferrule.checkpoint.model.values import as_quantized, tensor_scale_option
-from ferrule.checkpoint.model.weight import Weight
+from ferrule.checkpoint.model.tiles import Tile
+from ferrule.checkpoint.model.values import (
+    as_quantized,
+    read_codes,
+    read_global_scale,
+    read_scales,
+    tensor_scale_option,
+)
+from ferrule.checkpoint.model.weight import COMPACT, Weight
 from ferrule.core import frameworks
 from ferrule.core.errors import CheckpointError, Code, Error
 from ferrule.core.memory import RawArray, stored_shape, unpack
@@ -81,11 +90,19 @@ class Checkpoint(Mapping[str, Any]):
 
     def _quantized(self, weight: Weight, format: Format) -> Quantized:
         assert weight.scale is not None
-        codes = read_whole(weight.data).reshape(stored_shape(weight.shape, format.element))
-        scales = _floats(weight.scale) if format.scale is FLOAT32 else read_whole(weight.scale)
+        if weight.packing == COMPACT:
+            codes = read_whole(weight.data)
+            scales = _floats(weight.scale) if format.scale is FLOAT32 else read_whole(weight.scale)
+        else:
+            codes, scales = _repacked(weight, format)
+        codes = codes.reshape(stored_shape(weight.shape, format.element))
         if format.has_blocks:
             scales = scales.reshape(*weight.shape[:-2], *format.grid(weight.rows, weight.columns))
-        overall = weight.global_scale and self._array(_floats(weight.global_scale))
+        overall = None
+        if format.has_tensor_scale:
+            count = weight.global_scale.count if weight.global_scale else 1
+            numbers = [read_global_scale(weight, matrix) for matrix in range(count)]
+            overall = self._array(np.ravel(np.array(numbers)))
         dtype = self._model.architecture.dtype or BFLOAT16
         options = tensor_scale_option(weight, overall)
         return as_quantized(format, codes, scales, self._array, dtype=dtype, **options)
@@ -104,6 +121,16 @@ def _read_dense(tensor: TensorInfo) -> Array:
         raise CheckpointError(f"{tensor.name} is packed {tensor.dtype}", code=Code.UNIMPLEMENTED)
     values: Array = stored.view(tensor.dtype.to("numpy"))
     return values.reshape(tensor.shape)
+
+
+def _repacked(weight: Weight, format: Format) -> tuple[Array, Array]:
+    """All codes and scales of a weight, in compact rowwise storage."""
+    assert weight.scale is not None
+    whole = [Tile(n, range(weight.rows), range(weight.columns)) for n in range(weight.matrices)]
+    codes = np.stack([read_codes(weight, tile, Buffers(), "codes") for tile in whole])
+    if format.has_one_scale:
+        return codes, _floats(weight.scale)
+    return codes, np.stack([read_scales(weight, tile, Buffers(), "scales") for tile in whole])
 
 
 def _floats(tensor: TensorInfo) -> Array:

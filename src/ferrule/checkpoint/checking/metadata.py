@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from ferrule.checkpoint.dialects import DEFAULT_DIALECT
+from ferrule.checkpoint.dialects import DEFAULT_DIALECT, libraries
 from ferrule.checkpoint.dialects.model import Model
 from ferrule.checkpoint.findings import Finding
 from ferrule.checkpoint.loaders import TRANSFORMERS
@@ -29,7 +29,12 @@ def all_findings(model: Model) -> list[Finding]:
 def reading_notes(model: Model) -> list[str]:
     """What was overlooked in order to read the checkpoint."""
     stale = [f"the index is stale, so the shards were trusted: {n}" for n in summary(_index(model))]
-    return [*model.source.notes, *stale, *summary(_undeclared(model))]
+    return [
+        *model.source.notes,
+        *libraries.assumptions(model),
+        *stale,
+        *summary(_undeclared(model)),
+    ]
 
 
 def summary(findings: Iterable[Finding]) -> list[str]:
@@ -42,7 +47,9 @@ def summary(findings: Iterable[Finding]) -> list[str]:
 def fused_scales(model: Model) -> Iterator[Finding]:
     groups: dict[str, dict[str, float]] = defaultdict(dict)
     for weight in model.weights.values():
-        if weight.global_scale and weight.global_scale.count == 1:
+        # Only the dialects that Ferrule writes go to servers.
+        is_served = model.dialect is not None and bool(model.dialect.writes)
+        if is_served and weight.global_scale and weight.global_scale.count == 1:
             number = float(read_number(weight.global_scale)[0])
             groups[fused_group(weight.module)][weight.global_scale.name] = number
     for group in groups.values():
@@ -77,7 +84,7 @@ def _undeclared(model: Model) -> Iterator[Finding]:
 
 def _unquantized(model: Model) -> Iterator[Finding]:
     """Weights whose scales a loader would look for in vain."""
-    if model.declaration is None or model.dialect is None:
+    if model.declaration is None or model.dialect is None or not model.dialect.writes:
         return
     architecture, formats = model.architecture, model.declaration.formats
     expected = Role.STACKED if model.dialect.stacks_experts else Role.LINEAR
@@ -95,7 +102,12 @@ def _unquantized(model: Model) -> Iterator[Finding]:
 
 def _loaders(model: Model) -> Iterator[Finding]:
     for weight in model.weights.values():
-        if weight.format and (finding := _loader_finding(model, weight)):
+        if (
+            weight.format
+            and model.dialect
+            and model.dialect.writes
+            and (finding := _loader_finding(model, weight))
+        ):
             yield finding
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ferrule.checkpoint.checking import metadata, other_dtypes
+from ferrule.checkpoint.dialects.libraries import assumptions
 from ferrule.checkpoint.dialects.model import Model
 from ferrule.checkpoint.files.io import Array, Buffers
 from ferrule.checkpoint.files.source import Location
@@ -79,6 +80,7 @@ def check(
         findings += [Finding("warning", "index", "", note) for s in sources for note in s.notes]
         if original:  # One of the two may have the experts stacked, and the other not.
             model, original = model.unstacked(original.weights), original.unstacked(model.weights)
+        findings += [Finding("warning", "config", "", note) for note in assumptions(model)]
         pairs = [(weight, _partner(weight, original)) for weight in model.weights.values()]
         tasks = [task for pair in pairs for task in _tasks(*pair)]
         workers = Workers(coordinator, sum(task.elements for task in tasks), progress)

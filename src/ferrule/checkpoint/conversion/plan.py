@@ -10,6 +10,7 @@ from ferrule.checkpoint.conversion import selection, stacking
 from ferrule.checkpoint.conversion.defaults import converter_recipe, default_rule, lossless_recipe
 from ferrule.checkpoint.conversion.selection import Decision
 from ferrule.checkpoint.conversion.steps import Step
+from ferrule.checkpoint.dialects import libraries
 from ferrule.checkpoint.dialects.base import Contents, Dialect
 from ferrule.checkpoint.dialects.model import Model
 from ferrule.checkpoint.files.companions import CONFIG, Companions
@@ -24,8 +25,6 @@ from ferrule.core.errors import CheckpointError, Code
 from ferrule.quant.formats import E8M0, FLOAT32, FLOAT_TYPES, NVFP4, Format
 from ferrule.quant.recipes import Recipe
 
-_CONFIG_KEYS = ("quantization_config", "compression_config")
-
 
 @dataclass
 class Plan:
@@ -39,6 +38,10 @@ class Plan:
 
     def __post_init__(self) -> None:
         self.companions = self.model.source.companions()
+        is_quantized = any(step.target.format for step in self.steps)
+        if is_quantized:
+            libraries.require_whole_model(self.model)
+        self.warnings += libraries.result_warnings(self.model, is_quantized=is_quantized)
         self.warnings[:0] = metadata.reading_notes(self.model)
         if left := self.companions.other_weights:
             self.warnings.append(f"not copied, as they are other weights: {listed(left)}")
@@ -147,11 +150,12 @@ def plan_dequantize(model: Model, element: DType | None) -> Plan:
     _require_quantized(model)
     steps = [Step(weight, weight.expanded(element)) for weight in model.weights.values()]
     steps = stacking.restack(steps, model.architecture)
-    config = _without_quantization(model.source.config)
+    documents = model.source.configs(None)
+    config = documents.get(CONFIG, {})
     if element:  # Or else a loader would round the values to the old type.
         config |= {key: element.name for key in ("dtype", "torch_dtype") if key in config}
     settings = {"command": "dequantize", "dtype": element and element.name}
-    return Plan(model, settings, steps, {CONFIG: config} if config else {}, [])
+    return Plan(model, settings, steps, documents, [])
 
 
 def _require_no_misreading(
@@ -231,8 +235,7 @@ def _documents(
             warnings.append(
                 "the KV cache's scales are copied, but the new config does not use them"
             )
-    config = {**_without_quantization(model.source.config), "quantization_config": quantization}
-    return {**dialect.side_files(contents), CONFIG: config}
+    return {**dialect.side_files(contents), **model.source.configs(quantization)}
 
 
 def _require_dynamic_inputs(targets: Sequence[Weight], dialect: Dialect) -> None:
@@ -248,13 +251,3 @@ def _require_dynamic_inputs(targets: Sequence[Weight], dialect: Dialect) -> None
                 f"{weight.name} is {weight.columns} wide, and loaders need a multiple of "
                 f"{format.block[1]} for dynamic activations; do without them, or use fp8-channel"
             )
-
-
-def _without_quantization(config: Json) -> Json:
-    return {
-        key: _without_quantization(value)
-        if key == "text_config" and isinstance(value, dict)
-        else value
-        for key, value in config.items()
-        if key not in _CONFIG_KEYS
-    }

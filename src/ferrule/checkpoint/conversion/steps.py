@@ -171,7 +171,7 @@ def _convert(step: Step, tile: Tile, amax: float | None, buffers: Buffers) -> Er
         after = _rescale(step, before, values, amax)
     elif target.format != source.format:
         after = _quantized(step, values, amax)
-    elif source.global_scale and target.divides != source.divides:
+    elif target.global_scale and target.divides != source.divides:
         inverted = tensor_scale_option(target, _reciprocal(tensor_scale(before)))
         after = Quantized.from_parts(before.data, before.scale, before.recipe, **inverted)
     return _store(step, tile, values, after, buffers)

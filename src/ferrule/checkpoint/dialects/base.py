@@ -9,16 +9,20 @@ from typing import Any
 
 from ferrule.checkpoint.files.json_io import Json
 from ferrule.checkpoint.files.safetensors import TensorInfo
+from ferrule.checkpoint.files.source import Source
 from ferrule.checkpoint.model.families import Architecture
-from ferrule.checkpoint.model.weight import Weight
-from ferrule.core.dtypes import UINT8
+from ferrule.checkpoint.model.weight import Packing, Weight
+from ferrule.core.dtypes import UINT8, DType
 from ferrule.core.errors import CheckpointError
-from ferrule.quant.formats import E8M0, FLOAT32, Block, Format
+from ferrule.quant.formats import E2M1, E8M0, FLOAT32, Block, Format
 
 
 @dataclass(frozen=True)
 class Suffixes:
-    """What is added to a weight's name to name each of its tensors."""
+    """What is added to a weight's name to name each of its tensors.
+
+    One that begins with a dot is added to the module's name.
+    """
 
     data: str
     scale: str
@@ -34,6 +38,8 @@ class Declaration:
     formats: Callable[[str], Sequence[Format]]
     all_formats: Sequence[Format]
     quantizes_inputs: bool = False
+    #: Whether a module's input is quantized with a calibrated scale, which must then be stored.
+    has_static_inputs: Callable[[str], bool] = frozenset[str]().__contains__
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,10 @@ class Dialect(abc.ABC):
     stacks_experts = False
     #: Whether its loaders quantize activations whatever the config says.
     always_quantizes_inputs = False
+    #: Whether its loaders take uint8 for E4M3 scales.
+    has_untyped_scales = False
+    #: Whether NVFP4 may do without its global scale, which is then 1.
+    may_omit_global_scale = False
     #: The shape of a scale that is a single number.
     scalar_shape: tuple[int, ...] = ()
 
@@ -75,6 +85,17 @@ class Dialect(abc.ABC):
     def recognizes(self, tensor: TensorInfo) -> bool:
         """Whether the name of `tensor` points to this dialect."""
         return tensor.name.endswith("weight" + self.spellings[0].scale)
+
+    def settings(self, source: Source) -> Json:
+        """What `declaration` and `packing` read: the config, and what other places add to it."""
+        return source.quantization
+
+    def element(self, data: TensorInfo, declared: Sequence[Format]) -> DType:
+        """The type of the codes in `data`."""
+        return E2M1 if data.dtype is UINT8 else data.dtype
+
+    def packing(self, data: TensorInfo, scale: TensorInfo, settings: Json) -> Packing:
+        return Packing()
 
     def side_files(self, contents: Contents) -> dict[str, Json]:
         return {}
@@ -117,6 +138,15 @@ class Dialect(abc.ABC):
             self.divides,
             weight.transposed,
         )
+
+
+class ReadOnlyDialect(Dialect):
+    """Another library's own form. Its names and its choice of layers are that library's too."""
+
+    writes: Sequence[Format] = ()
+
+    def config(self, contents: Contents) -> Json:
+        raise CheckpointError(f"Ferrule reads the {self.name} dialect, and does not write it")
 
 
 def strings(config: Json, *keys: str) -> list[str]:

@@ -51,7 +51,7 @@ _PLAIN_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 class CompressedTensors(Dialect):
     name = "compressed-tensors"
     writes = (FP8_CHANNEL, FP8, FP8_BLOCK, MXFP8, MXFP4, NVFP4)
-    spellings = (_PACKED, _PLAIN)
+    spellings = (_PACKED, _PLAIN, Suffixes("", ".qscale_weight"))
     divides = True
     mixes_formats = True
     scalar_shape = (1,)

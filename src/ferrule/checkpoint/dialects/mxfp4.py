@@ -6,6 +6,7 @@ from ferrule.checkpoint.dialects.base import (
     Contents,
     Declaration,
     Dialect,
+    ReadOnlyDialect,
     Suffixes,
     strings,
     unquantized,
@@ -13,6 +14,7 @@ from ferrule.checkpoint.dialects.base import (
 from ferrule.checkpoint.dialects.patterns import parts_or_glob
 from ferrule.checkpoint.files.json_io import Json
 from ferrule.checkpoint.files.safetensors import TensorInfo
+from ferrule.checkpoint.files.source import Source
 from ferrule.quant.formats import MXFP4
 
 
@@ -31,3 +33,22 @@ class Mxfp4(Dialect):
 
     def config(self, contents: Contents) -> Json:
         return {"quant_method": self.name, "modules_to_not_convert": unquantized(contents)}
+
+
+class GptOssOriginal(ReadOnlyDialect):
+    """The same bytes for OpenAI's own code, whose config is silent on them.
+
+    There the unquantized experts are `[experts, out, in]`, so nothing is transposed.
+    """
+
+    name = "gpt-oss"
+    spellings = (Suffixes(".blocks", ".scales"),)
+
+    def recognizes(self, tensor: TensorInfo) -> bool:
+        return tensor.dtype.name == "uint8" and tensor.name.endswith("weight.blocks")
+
+    def settings(self, source: Source) -> Json:
+        return {"quant_method": self.name}
+
+    def declaration(self, config: Json) -> Declaration:
+        return Declaration(lambda module: [MXFP4], [MXFP4])

@@ -14,6 +14,7 @@ from ferrule.core.errors import CheckpointError, Code
 
 CONFIG = "config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
+MISTRAL_CONFIG = "params.json"
 OTHER_WEIGHTS = (
     *(".bin", ".pt", ".pth", ".ckpt", ".pkl", ".gguf", ".h5", ".msgpack", ".ot"),
     *(".onnx", ".onnx_data", ".tflite", ".mlmodel", ".nemo"),

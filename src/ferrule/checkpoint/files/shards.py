@@ -129,6 +129,12 @@ def _inside(folder: Path, name: str, index: Path) -> Path:
 
 
 def _no_weights(folder: Path) -> CheckpointError:
+    if (folder / "model_index.json").exists():
+        return CheckpointError(
+            f"{folder} is a diffusers pipeline; give the folder of one of its models, "
+            "such as transformer/",
+            code=Code.NOT_FOUND,
+        )
     others = [path for path in folder.iterdir() if path.suffix in OTHER_WEIGHTS and path.is_file()]
     for path in sorted(others, key=lambda path: -path.stat().st_size):
         with path.open("rb") as file:

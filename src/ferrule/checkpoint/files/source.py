@@ -10,8 +10,9 @@ from pathlib import Path
 
 from ferrule.checkpoint.files import companions, hub
 from ferrule.checkpoint.files.companions import Companions
+from ferrule.checkpoint.files.configs import quantization_in, without_quantization
 from ferrule.checkpoint.files.io import reporting
-from ferrule.checkpoint.files.json_io import Json, read_object
+from ferrule.checkpoint.files.json_io import Json, parse_object, read_object
 from ferrule.checkpoint.files.safetensors import Shard, TensorInfo, read_shard
 from ferrule.checkpoint.files.shards import NUMBERED, Found, Index, find_shards
 from ferrule.checkpoint.files.stamps import Stamp
@@ -29,6 +30,8 @@ class Source:
     shards: list[Shard]
     tensors: Mapping[str, TensorInfo]
     config: Json
+    #: Mistral's params.json, if these are its consolidated files.
+    params: Json
     quantization: Json
     index: Index | None
     notes: list[str]
@@ -42,12 +45,33 @@ class Source:
         tensors = [(t.name, t.dtype, t.shape, t.offset) for t in self.tensors.values()]
         return hashlib.sha256(ascii((tensors, self.config)).encode()).hexdigest()[:12]
 
+    def header_object(self, key: str) -> Json:
+        """The JSON that the shards' metadata holds under `key`, as single-file exports have it."""
+        shard = next((shard for shard in self.shards if key in shard.metadata), None)
+        return parse_object(shard.metadata[key], f"{key} in {shard.path}") if shard else {}
+
+    def configs(self, quantization: Json | None) -> dict[str, Json]:
+        """The configs by file name, with another quantization config in place of their own."""
+        config = without_quantization(self.config)
+        if "expert_dtype" in config and quantization and quantization["quant_method"] == "fp8":
+            config["expert_dtype"] = "fp8"  # Loaders of DeepSeek-V4 would expect MXFP4.
+        else:
+            config.pop("expert_dtype", None)
+        files = {companions.CONFIG: config} if config or quantization else {}
+        if self.params:
+            files[companions.MISTRAL_CONFIG] = without_quantization(self.params)
+        added = {"quantization_config": quantization} if quantization else {}
+        return {name: document | added for name, document in files.items()}
+
     def companions(self) -> Companions:
         """The other files to copy, and those to leave behind."""
         with reporting("read", self.folder):
             if self.path != self.folder:
-                return companions.beside_file(self.folder) if self.config else Companions()
+                is_model = self.config or self.params
+                return companions.beside_file(self.folder) if is_model else Companions()
             found = companions.in_folder(self.folder, {shard.path for shard in self.shards})
+        if self.params:
+            found.wanted.pop(Path(companions.MISTRAL_CONFIG), None)  # It is rewritten.
         found.other_weights += self.not_downloaded
         return found
 
@@ -68,6 +92,10 @@ def open_source(location: Location) -> Source:
         configs = (folder / companions.CONFIG, folder / companions.MODELOPT_CONFIG)
         stamps = {config: Stamp.of(config) for config in configs if config.is_file()}
         found = find_shards(path) if path == folder else _lone_file(path)
+        is_consolidated = all(shard.name.startswith("consolidated") for shard in found.paths)
+        params_path = folder / companions.MISTRAL_CONFIG
+        if is_consolidated and params_path.is_file():
+            stamps[params_path] = Stamp.of(params_path)
         stamps |= {shard: Stamp.of(shard) for shard in found.paths}
     if found.index:
         stamps[found.index.path] = found.index.stamp
@@ -76,6 +104,7 @@ def open_source(location: Location) -> Source:
         with reporting("read", shard):
             shards.append(read_shard(shard, stamps[shard]))
     config = _optional(folder / companions.CONFIG)
+    params = _optional(params_path) if is_consolidated else {}
     source = Source(
         label=label,
         path=path,
@@ -83,7 +112,8 @@ def open_source(location: Location) -> Source:
         shards=shards,
         tensors=_merge(shards),
         config=config,
-        quantization=_quantization(config, folder),
+        params=params,
+        quantization=_quantization(config, params, folder),
         index=found.index,
         notes=[*(snapshot.notes if snapshot else ()), *found.notes],
         stamps=stamps,
@@ -126,18 +156,10 @@ def _optional(path: Path) -> Json:
         return read_object(path)
 
 
-def _quantization(config: Json, folder: Path) -> Json:
-    text = config.get("text_config")
-    declared = (
-        config.get("quantization_config")
-        or config.get("compression_config")
-        or (text.get("quantization_config") if isinstance(text, dict) else None)
-        or {}
+def _quantization(config: Json, params: Json, folder: Path) -> Json:
+    declared = quantization_in(params, folder / companions.MISTRAL_CONFIG) or quantization_in(
+        config, folder / companions.CONFIG
     )
-    if not isinstance(declared, dict):
-        raise CheckpointError(
-            f"quantization_config in {folder / companions.CONFIG} is not a JSON object"
-        )
     older = _optional(folder / companions.MODELOPT_CONFIG).get("quantization")
     if isinstance(older, dict) and declared.get("quant_method", "modelopt") == "modelopt":
         return {"quant_method": "modelopt", **older, **declared}

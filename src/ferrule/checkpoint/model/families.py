@@ -58,6 +58,9 @@ _FUSED = (
     ("query", "key", "value"),
     ("q", "k", "v"),
     ("wi_0", "wi_1"),
+    ("to_q", "to_k", "to_v"),
+    ("add_q_proj", "add_k_proj", "add_v_proj"),
+    ("wq_a", "wkv_a_with_mqa", "wkv_a"),
 )
 _FUSED_NAMES = {leaf: "+".join(leaves) for leaves in _FUSED for leaf in leaves}
 

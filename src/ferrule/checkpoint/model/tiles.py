@@ -11,8 +11,10 @@ import numpy as np
 from ferrule.checkpoint.files.io import Array, Buffers, read_into, read_runs, write_runs
 from ferrule.checkpoint.files.safetensors import TensorInfo
 from ferrule.checkpoint.model.weight import Weight
+from ferrule.core.dtypes import DType
 from ferrule.core.memory import RawArray
 from ferrule.quant.formats import Block
+from ferrule.quant.storage import SWIZZLE_TILE
 
 #: Few enough to stay in the cache from reading to writing, and enough to hide Python's time.
 TILE_ELEMENTS = 1 << 20
@@ -83,8 +85,7 @@ def read_dense(weight: Weight, tile: Tile, buffers: Buffers, purpose: str) -> Ra
         return RawArray.from_bytes(
             read(weight.data, grid, tile, element.bits, buffers, purpose), element
         )
-    stored = read(weight.data, grid[::-1], _flipped(tile), element.bits, buffers, "transposed")
-    return _transpose(RawArray.from_bytes(stored, element), buffers, purpose)
+    return read_transposed(weight.data, grid, tile, element, buffers, purpose)
 
 
 def write_dense(weight: Weight, tile: Tile, values: RawArray, buffers: Buffers) -> None:
@@ -118,6 +119,39 @@ def read(
 ) -> Array:
     out = buffers.take(purpose, tile.elements * bits // 8).reshape(len(tile.rows), -1)
     return read_runs(tensor, *_window(grid, tile, bits), out)
+
+
+def read_transposed(
+    tensor: TensorInfo,
+    grid: tuple[int, int],
+    tile: Tile,
+    unit: DType,
+    buffers: Buffers,
+    purpose: str,
+) -> RawArray:
+    """A tile of a `grid` of `unit`s, which the file holds with its two axes swapped."""
+    stored = read(tensor, grid[::-1], _flipped(tile), unit.bits, buffers, "transposed")
+    return _transpose(RawArray.from_bytes(stored, unit), buffers, purpose)
+
+
+def swizzled_grid(grid: tuple[int, int]) -> tuple[int, int]:
+    """The shape of swizzled scales, which is a whole number of cuBLAS's tiles."""
+    rows, columns = (-(-size // unit) * unit for size, unit in zip(grid, SWIZZLE_TILE, strict=True))
+    return rows, columns
+
+
+def read_swizzled(
+    tensor: TensorInfo, grid: tuple[int, int], cells: Tile, buffers: Buffers, purpose: str
+) -> Array:
+    """One-byte scales. Only whole bands of 128 rows lie together in the file."""
+    padded, (height, width) = swizzled_grid(grid), SWIZZLE_TILE
+    top = cells.rows.start // height * height
+    rows = range(top, -(-cells.rows.stop // height) * height)
+    stored = read(tensor, padded, Tile(cells.matrix, rows, range(padded[1])), 8, buffers, purpose)
+    bands = stored.reshape(-1, padded[1] // width, 32, height // 32, width)
+    plain = bands.transpose(0, 3, 2, 1, 4).reshape(len(rows), padded[1])
+    wanted = plain[cells.rows.start - top : cells.rows.stop - top]
+    return np.ascontiguousarray(wanted[:, cells.columns.start : cells.columns.stop])
 
 
 def write(tensor: TensorInfo, grid: tuple[int, int], tile: Tile, bits: int, values: Array) -> None:

@@ -13,10 +13,10 @@ from ferrule.checkpoint.findings import spelled
 from ferrule.checkpoint.model import tiles
 from ferrule.checkpoint.model.tiles import Tile
 from ferrule.checkpoint.model.weight import Weight
-from ferrule.core.dtypes import DType
+from ferrule.core.dtypes import UINT8, DType
 from ferrule.core.memory import RawArray
 from ferrule.kernels.adapter import Tensor
-from ferrule.quant.formats import E8M0, FLOAT32, MXFP8, Format
+from ferrule.quant.formats import E2M1, E4M3, E8M0, FLOAT32, MXFP8, Format
 from ferrule.quant.quantized import Quantized
 from ferrule.quant.recipes import Cast, default_recipe
 from ferrule.quant.storage import storage_of
@@ -44,18 +44,57 @@ def tensor_scale_option(weight: Weight, value: Tensor) -> dict[str, Any]:
 
 def read_quantized(weight: Weight, tile: Tile, buffers: Buffers, purpose: str) -> Quantized:
     weight, tile = tiles.in_stack(weight, tile)
-    format, scale, size = weight.format, weight.scale, (weight.rows, weight.columns)
-    assert format is not None and scale is not None
-    codes = tiles.read(weight.data, size, tile, format.element.bits, buffers, f"{purpose} codes")
-    if format.has_one_scale:
-        scales = tiles.read_number(scale, tile.matrix)
+    assert weight.format is not None
+    codes = read_codes(weight, tile, buffers, f"{purpose} codes")
+    scales = read_scales(weight, tile, buffers, f"{purpose} scales")
+    overall = read_global_scale(weight, tile.matrix)
+    return as_quantized(weight.format, codes, scales, **tensor_scale_option(weight, overall))
+
+
+def read_codes(weight: Weight, tile: Tile, buffers: Buffers, purpose: str) -> Array:
+    """A tile's bytes, row by row, with the first of two codes in the low nibble."""
+    assert weight.format is not None
+    bits = weight.format.element.bits
+    if weight.packing.transposed:
+        grid = (weight.rows, weight.columns * bits // 8)
+        pairs = tile.cells((1, 8 // bits))
+        codes = tiles.read_transposed(weight.data, grid, pairs, UINT8, buffers, purpose).bits
     else:
-        cells, bits = tile.cells(format.block), scale.dtype.bits
-        scales = tiles.read(scale, format.grid(*size), cells, bits, buffers, f"{purpose} scales")
-        if format.scale is FLOAT32:
-            scales = RawArray.from_bytes(scales, scale.dtype).to_float32()
-    overall = weight.global_scale and tiles.read_number(weight.global_scale, tile.matrix)
-    return as_quantized(format, codes, scales, **tensor_scale_option(weight, overall))
+        codes = tiles.read(weight.data, (weight.rows, weight.columns), tile, bits, buffers, purpose)
+    if weight.packing.high_nibble_first:
+        first = buffers.take("nibbles", codes.size).reshape(codes.shape)
+        np.right_shift(codes, 4, out=first)
+        codes *= 16  # NumPy vectorizes this, and not a shift of bytes to the left.
+        codes |= first
+    return codes
+
+
+def read_scales(weight: Weight, tile: Tile, buffers: Buffers, purpose: str) -> Array:
+    """The scales that cover a tile, as bytes or float32."""
+    format, scale = weight.format, weight.scale
+    assert format is not None and scale is not None
+    if format.has_one_scale:
+        return tiles.read_number(scale, tile.matrix)
+    grid, cells = format.grid(weight.rows, weight.columns), tile.cells(format.block)
+    if weight.packing.swizzled:
+        return tiles.read_swizzled(scale, grid, cells, buffers, purpose)
+    if weight.packing.transposed and format.has_byte_scales:
+        return tiles.read_transposed(scale, grid, cells, UINT8, buffers, purpose).bits
+    scales = tiles.read(scale, grid, cells, scale.dtype.bits, buffers, purpose)
+    if format.scale is FLOAT32:
+        return RawArray.from_bytes(scales, scale.dtype).to_float32()
+    return scales
+
+
+def read_global_scale(weight: Weight, matrix: int = 0) -> Array | None:
+    """What multiplies or divides a matrix's block scales, as float32[1], if its format has that."""
+    assert weight.format is not None
+    if not weight.format.has_tensor_scale:
+        return None
+    if weight.global_scale is None:
+        return np.ones(1, np.float32)
+    number = tiles.read_number(weight.global_scale, matrix)
+    return number / np.float32(E2M1.max * E4M3.max) if weight.packing.holds_amax else number
 
 
 def write_quantized(weight: Weight, tile: Tile, q: Quantized) -> None:

@@ -24,6 +24,21 @@ class Slice(NamedTuple):
         return self.matrix == self.top == 0
 
 
+class Packing(NamedTuple):
+    """How a source's codes and scales differ from compact rowwise storage."""
+
+    high_nibble_first: bool = False
+    #: Whether the scales are padded, and lie in cuBLAS's tiles of 128 by 4.
+    swizzled: bool = False
+    #: Whether the bytes of the codes, and the grid of scales, have their last two axes swapped.
+    transposed: bool = False
+    #: Whether the global scale is stored as the maximum that it is derived from.
+    holds_amax: bool = False
+
+
+COMPACT = Packing()
+
+
 @dataclass(frozen=True)
 class Weight:
     """A stack of matrices `[..., rows, columns]`, with blocks along the columns."""
@@ -36,7 +51,7 @@ class Weight:
     global_scale: TensorInfo | None = None
     #: The calibrated scale of the module's input.
     input_scale: TensorInfo | None = None
-    #: Whether the last two divide values, or multiply them.
+    #: Whether the last two divide values, or multiply them. Only global scales ever divide.
     divides: bool = False
     #: Whether its unquantized form has the last two axes swapped.
     transposed: bool = False
@@ -44,6 +59,7 @@ class Weight:
     extras: tuple[TensorInfo, ...] = ()
     #: Set where its tensors are those of a larger stack.
     within: Slice | None = None
+    packing: Packing = COMPACT
 
     @classmethod
     def dense(cls, tensor: TensorInfo, *, transposed: bool = False) -> Weight:
