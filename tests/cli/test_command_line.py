@@ -61,7 +61,8 @@ def test_quantize_closes_with_sizes_ratios_and_reasons(model, out):
     assert lines[lines.index("matches --ignore") + 1] == "model.layers.*.self_attn.o_proj.weight"
     assert "model.embed_tokens.weight" in lines
     assert lines[-1].startswith(f"Wrote {out}: mxfp8")
-    assert result.stderr == ""
+    assert lines[-2] == "Loads in transformers and vLLM."
+    assert result.stderr.startswith("warning: on Blackwell") and result.stderr.count("\n") == 1
 
 
 def test_each_command_prints_one_json_document(tmp_path, model, out):

@@ -53,6 +53,8 @@ class Report:
     dropped: tuple[str, ...]
     warnings: tuple[str, ...]
     tensors: tuple[TensorReport, ...]
+    #: The loaders that load a quantized result rightly, if they know its architecture.
+    loads_in: tuple[str, ...] = ()
 
     def to_json(self) -> dict[str, Any]:
         """Plain values for `json.dumps`. Infinities become None."""
@@ -68,6 +70,10 @@ class CheckReport:
     dialect: str | None
     findings: tuple[Finding, ...]
     tensors: tuple[CheckedTensor, ...]
+    #: The loaders that load a quantized checkpoint rightly, if they know its architecture.
+    loads_in: tuple[str, ...] = ()
+    #: The loaders that do not accept its form, each with a reason.
+    fails_in: dict[str, str] = dataclasses.field(default_factory=dict, hash=False)
 
     @property
     def ok(self) -> bool:

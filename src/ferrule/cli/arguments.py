@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import ferrule
 from ferrule.checkpoint import dialects
 from ferrule.checkpoint.conversion import jobs
+from ferrule.checkpoint.conversion.audience import Audience
 from ferrule.checkpoint.conversion.defaults import NAMED_FORMATS, RULES
+from ferrule.checkpoint.loaders import LOADERS
 from ferrule.checkpoint.parallel.coordinator import TIMEOUT
 from ferrule.cli import checkpoints, lookups
 
@@ -48,6 +50,9 @@ def _validate(options: Namespace) -> None:
     dialect = dialects.named(getattr(options, "dialect", dialects.DEFAULT_DIALECT))
     if "recipe" in options:
         jobs.choose(options.recipe, getattr(options, "rule", None), dialect.name)
+    for _, name in getattr(options, "recipe_for", ()):
+        jobs.choose(name, None, dialect.name)
+    Audience.asked(getattr(options, "loaders", ()), getattr(options, "servers_only", False))
     if getattr(options, "dtype", None) is not None:
         jobs.dense_dtype(options.dtype)
 
@@ -76,15 +81,44 @@ def _writing(command: ArgumentParser) -> None:
     _flag(command, "--overwrite", "replace the checkpoint in DST, and leave its other files")
 
 
+def _loaders(command: ArgumentParser, text: str) -> None:
+    command.add_argument(
+        "--for",
+        dest="loaders",
+        action="append",
+        default=[],
+        metavar="LOADER",
+        help=f"{text}: {', '.join(LOADERS)}; may be repeated",
+    )
+
+
+def _pattern_and_recipe(text: str) -> tuple[str, str]:
+    pattern, _, name = text.rpartition("=")
+    if not pattern:
+        raise ArgumentTypeError(
+            f"expected GLOB=NAME, such as '*.self_attn.*=fp8', but got {text!r}"
+        )
+    return pattern, name
+
+
 def _for_loaders(command: ArgumentParser) -> None:
+    _loaders(command, "write what this loader loads rightly, or refuse")
     _flag(command, "--dynamic-activations", "have the loader quantize activations too")
-    _flag(command, "--servers-only", "write what servers read even where transformers cannot")
+    _flag(command, "--servers-only", "like --for vllm, but only warn where vLLM would fail")
     _writing(command)
 
 
 def _quantize(command: ArgumentParser) -> None:
     command.add_argument("--recipe", required=True, metavar="NAME", help=_RECIPES)
     command.add_argument("--rule", help=f"how scales are chosen, by default the first. {_RULES}")
+    command.add_argument(
+        "--recipe-for",
+        type=_pattern_and_recipe,
+        action="append",
+        default=[],
+        metavar="GLOB=NAME",
+        help="give these tensors or modules another recipe; may be repeated",
+    )
     command.add_argument(
         "--ignore",
         action="append",
@@ -116,6 +150,7 @@ def _check(command: ArgumentParser) -> None:
     command.add_argument(
         "--report", type=Path, metavar="FILE.html", help="also write a page with a heat map"
     )
+    _loaders(command, "fail unless this loader loads it rightly")
     _flag(command, "--all", "list every finding, and every tensor compared")
     _reading(command)
 

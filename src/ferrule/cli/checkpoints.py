@@ -13,12 +13,13 @@ from ferrule.cli.terminal import flush, print_json, progress_bar, say, speaks, w
 from ferrule.core.errors import CheckpointError
 
 _WRITING = ("source", "destination", "dry_run", "overwrite", "timeout")
-_FOR_LOADERS = ("dialect", "dynamic_activations", "servers_only")
+_FOR_LOADERS = ("dialect", "dynamic_activations", "loaders", "servers_only")
 
 
 def quantize(options: Namespace) -> int:
     """Quantize a model's linear layers to FP8 or FP4."""
-    names = ("recipe", "rule", "ignore", *_FOR_LOADERS)
+    options.recipe_for = dict(options.recipe_for)
+    names = ("recipe", "rule", "recipe_for", "ignore", *_FOR_LOADERS)
     return _write("Quantizing", checkpoint.quantize, options, *names)
 
 
@@ -39,7 +40,12 @@ def check(options: Namespace) -> int:
         raise CheckpointError(f"--report would overwrite {page}, which is no HTML file")
     with progress_bar("Checking") as bar:
         found = checkpoint.check(
-            options.source, options.against, progress=bar, distributed=True, timeout=options.timeout
+            options.source,
+            options.against,
+            loaders=options.loaders,
+            progress=bar,
+            distributed=True,
+            timeout=options.timeout,
         )
     if not speaks():
         return 0  # torchrun would kill the first rank in mid-sentence.

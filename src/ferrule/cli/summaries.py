@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from ferrule.checkpoint.findings import decibels, grouped, pattern, starred
+from ferrule.checkpoint.loaders import LOADERS
 from ferrule.checkpoint.reports import CheckReport, Report, TensorReport
 from ferrule.cli.terminal import print_table, say
 
@@ -36,6 +37,7 @@ def print_report(report: Report) -> None:
         for names in dropped.values():
             say(f"  {starred(names)}")
     say()
+    _print_loaders(report.loads_in)
     say(_conclusion(report))
 
 
@@ -53,12 +55,21 @@ def print_check(report: CheckReport, *, everything: bool) -> None:
         say(f"{finding.severity}: {finding}")
     if len(findings) < len(report.findings):
         say(f"--all lists each of the {len(report.findings):,} findings")
+    for name, reason in report.fails_in.items():
+        say(f"Not for {LOADERS[name].title}. {reason}.")
+    _print_loaders(report.loads_in)
     errors = sum(finding.severity == "error" for finding in report.findings)
     quantized = sum(tensor.quantized for tensor in report.tensors)
     contents = f"{quantized:,} of {len(report.tensors):,} weights are quantized"
     dialect = f" ({report.dialect})" if report.dialect else ""
     verdict = f"failed with {_count(errors, 'error')}" if errors else "passed"
     say(f"{report.source} {verdict}; {contents}{dialect}.")
+
+
+def _print_loaders(names: Sequence[str]) -> None:
+    if names:
+        *others, last = (LOADERS[name].title for name in names)
+        say(f"Loads in {', '.join(others)} and {last}." if others else f"Loads in {last}.")
 
 
 def _by_pattern(tensors: Iterable[TensorReport]) -> list[list[TensorReport]]:

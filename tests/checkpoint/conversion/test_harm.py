@@ -44,7 +44,9 @@ def test_ruined_weights_are_one_warning(tmp_path):
 @pytest.mark.parametrize(("dtype", "is_ruined"), [("float16", True), ("bfloat16", False)])
 def test_a_weight_that_vanishes_when_it_is_expanded(tmp_path, dtype, is_ruined):
     source = save(tmp_path / "source", {UP: noise(32, 32, size=1e-12), Q: noise(32, 32)}, LLAMA)
-    assert not checkpoint.quantize(source, tmp_path / "mx", "mxfp8").warnings
+    assert not checkpoint.quantize(
+        source, tmp_path / "mx", "mxfp8", loaders=["transformers"]
+    ).warnings
 
     report = checkpoint.dequantize(tmp_path / "mx", tmp_path / "out", dtype)
 

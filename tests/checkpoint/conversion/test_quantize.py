@@ -209,14 +209,14 @@ def test_ignored_weights_are_copied_and_named_in_the_config(source, out, pattern
     assert [t.name for t in report.tensors if t.action == "quantized"] == [K, Q, V]
     assert load(out)[UP].dtype == BF16
     assert UP.removesuffix(".weight") in config_of(out)["quantization_config"]["ignore"]
-    assert report.warnings == ()
+    assert not any("matches no tensor" in warning for warning in report.warnings)
 
 
 def test_patterns_that_match_nothing_or_split_a_fused_group_are_pointed_out(source, out):
     report = checkpoint.quantize(source, out, "mxfp8", ignore=["*.nonesuch", "*.k_proj"])
 
     assert "*.nonesuch matches no tensor" in report.warnings[0]
-    assert "servers fuse" in report.warnings[1]
+    assert "vLLM fuses it with" in report.warnings[1]
 
 
 def test_what_cannot_be_quantized_is_copied_with_its_reason(tmp_path, out):

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from ferrule.checkpoint.dialects import DEFAULT_DIALECT, libraries
 from ferrule.checkpoint.dialects.model import Model
 from ferrule.checkpoint.findings import Finding
-from ferrule.checkpoint.loaders import TRANSFORMERS
 from ferrule.checkpoint.model.families import Role, fused_group
 from ferrule.checkpoint.model.tiles import read_number
 from ferrule.checkpoint.model.weight import Weight
@@ -119,16 +118,6 @@ def _loader_finding(model: Model, weight: Weight) -> Finding | None:
     if weight.scale.dtype is E8M0 and model.dialect.name == DEFAULT_DIALECT:
         message = "is typed F8_E8M0, which loaders misread in this dialect; they expect U8"
         return Finding("error", "loader", weight.scale.name, message)
-    limitation = TRANSFORMERS.weight_limitation(
-        model.architecture, model.dialect, weight, weight.format
-    )
-    if limitation and model.architecture.family:
-        return Finding(
-            "warning",
-            "loader",
-            weight.name,
-            f"loads in vLLM but not in transformers: {limitation.reason}",
-        )
     if role is Role.ROUTER:
         return Finding("warning", "loader", weight.name, f"is quantized, but is {role.value}")
     return None

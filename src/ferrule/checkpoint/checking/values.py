@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ferrule.checkpoint.checking import metadata, other_dtypes
+from ferrule.checkpoint.checking.loaders import verdicts
 from ferrule.checkpoint.dialects.libraries import assumptions
 from ferrule.checkpoint.dialects.model import Model
 from ferrule.checkpoint.files.io import Array, Buffers
 from ferrule.checkpoint.files.source import Location
 from ferrule.checkpoint.findings import LEAST_SNR_DB, CheckedTensor, Finding, spelled
+from ferrule.checkpoint.loaders import named as named_loaders
 from ferrule.checkpoint.model import tiles
 from ferrule.checkpoint.model.families import Role
 from ferrule.checkpoint.model.tiles import Tile
@@ -57,14 +59,17 @@ def check(
     source: Location,
     against: Location | None = None,
     *,
+    loaders: Iterable[str] = (),
     progress: Progress | None = None,
     distributed: bool = False,
     timeout: float = TIMEOUT,
 ) -> CheckReport:
     """Looks for what makes a checkpoint load silently and then generate garbage.
 
-    Faults are returned; only a file that cannot be read at all raises.
+    Faults are returned; only a file that cannot be read at all raises. Whatever keeps
+    one of `loaders` from loading it rightly is an error.
     """
+    named = named_loaders(loaders)
     with joined(distributed, timeout) as coordinator:
         model = Model(source)
         original = None if against is None else Model.readable(against)
@@ -102,6 +107,9 @@ def check(
             CheckedTensor(weight.name, weight.dense_shape, weight.storage, is_quantized, snr)
         )
     findings += _unmatched(model, original) if original else ()
+    is_sound = all(finding.severity != "error" for finding in findings)
+    judged = verdicts(model, named)
+    findings += judged.findings
     findings.sort(key=lambda finding: finding.severity)
     tensors.sort(key=lambda tensor: (tensor.snr_db is None, tensor.snr_db))
     return CheckReport(
@@ -110,6 +118,8 @@ def check(
         model.dialect.name if model.dialect else None,
         tuple(findings),
         tuple(tensors),
+        judged.loads_in if is_sound else (),
+        judged.fails_in,
     )
 
 

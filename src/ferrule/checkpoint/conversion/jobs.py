@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 
 from ferrule.checkpoint import dialects
+from ferrule.checkpoint.conversion.audience import Audience
 from ferrule.checkpoint.conversion.defaults import NAMED_FORMATS, RULES
 from ferrule.checkpoint.conversion.plan import Plan, plan_convert, plan_dequantize, plan_quantize
 from ferrule.checkpoint.conversion.steps import Step
@@ -32,9 +33,11 @@ def quantize(
     recipe: Recipe | str,
     *,
     rule: str | None = None,
+    recipe_for: Mapping[str, str] | None = None,
     ignore: Iterable[str] = (),
     dialect: str = dialects.DEFAULT_DIALECT,
     dynamic_activations: bool = False,
+    loaders: Iterable[str] = (),
     servers_only: bool = False,
     dry_run: bool = False,
     overwrite: bool = False,
@@ -45,7 +48,8 @@ def quantize(
     """Quantizes the linear layers of a file, a folder or a hub id, quantized already or not.
 
     A `Recipe` gives the codes of `ferrule.quantize`. A name takes the converter's own default
-    rule, or `rule`, and rounds float scales to the model's type.
+    rule, or `rule`, and rounds float scales to the model's type. `recipe_for` maps patterns of
+    weights to the names of other recipes. Each of `loaders` loads the result, or it is refused.
     `progress` is called with the elements done and their total. With `distributed`, every rank
     that torchrun started makes this call, and one that is silent for `timeout` seconds fails it.
     """
@@ -54,10 +58,22 @@ def quantize(
     if given and RULES[format]:
         rule = given._rule.name
     patterns = [ignore] if isinstance(ignore, str) else [*ignore]
+    formats_for = {p: choose(name, None, dialect) for p, name in (recipe_for or {}).items()}
+    if not all(isinstance(name, str) for name in (recipe_for or {}).values()):
+        raise CheckpointError("recipe_for takes the names of recipes, such as 'fp8'")
+    audience = Audience.asked(loaders, servers_only)
 
     def plan(model: Model) -> Plan:
         return plan_quantize(
-            model, format, rule, given, written, patterns, dynamic_activations, servers_only
+            model,
+            format,
+            rule,
+            given,
+            formats_for,
+            written,
+            patterns,
+            dynamic_activations,
+            audience,
         )
 
     return _run(plan, source, destination, dry_run, overwrite, progress, distributed, timeout)
@@ -85,6 +101,7 @@ def convert(
     dialect: str,
     *,
     dynamic_activations: bool = False,
+    loaders: Iterable[str] = (),
     servers_only: bool = False,
     dry_run: bool = False,
     overwrite: bool = False,
@@ -93,10 +110,10 @@ def convert(
     timeout: float = TIMEOUT,
 ) -> Report:
     """Rewrites a quantized checkpoint in another dialect, and counts the values that change."""
-    written = dialects.named(dialect)
+    written, audience = dialects.named(dialect), Audience.asked(loaders, servers_only)
 
     def plan(model: Model) -> Plan:
-        return plan_convert(model, written, dynamic_activations, servers_only)
+        return plan_convert(model, written, dynamic_activations, audience)
 
     return _run(plan, source, destination, dry_run, overwrite, progress, distributed, timeout)
 
@@ -180,6 +197,7 @@ def _report(
         dropped=tuple(plan.dropped),
         warnings=(*plan.warnings, *(_value_warnings(plan, stats_by_name) if stats_by_name else ())),
         tensors=tuple(tensors),
+        loads_in=plan.loads_in,
     )
 
 

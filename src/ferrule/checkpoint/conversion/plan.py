@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
 
 from ferrule.checkpoint.checking import metadata
 from ferrule.checkpoint.conversion import selection, stacking
+from ferrule.checkpoint.conversion.audience import Audience
 from ferrule.checkpoint.conversion.defaults import converter_recipe, default_rule, lossless_recipe
 from ferrule.checkpoint.conversion.selection import Decision
 from ferrule.checkpoint.conversion.steps import Step
@@ -16,13 +17,12 @@ from ferrule.checkpoint.dialects.model import Model
 from ferrule.checkpoint.files.companions import CONFIG, Companions
 from ferrule.checkpoint.files.json_io import Json
 from ferrule.checkpoint.findings import listed
-from ferrule.checkpoint.loaders import TRANSFORMERS
 from ferrule.checkpoint.loaders.base import Description
 from ferrule.checkpoint.model.families import Role
 from ferrule.checkpoint.model.weight import Weight
 from ferrule.core.dtypes import DType
 from ferrule.core.errors import CheckpointError, Code
-from ferrule.quant.formats import E8M0, FLOAT32, FLOAT_TYPES, NVFP4, Format
+from ferrule.quant.formats import E8M0, FLOAT32, FLOAT_TYPES, FP8, NVFP4, Format
 from ferrule.quant.recipes import Recipe
 
 
@@ -34,6 +34,8 @@ class Plan:
     steps: list[Step]
     documents: dict[str, Json]
     warnings: list[str]
+    #: The names of the loaders that load the result.
+    loads_in: tuple[str, ...] = ()
     companions: Companions = field(init=False)
 
     def __post_init__(self) -> None:
@@ -74,17 +76,20 @@ def plan_quantize(
     format: Format,
     rule: str | None,
     recipe: Recipe | None,
+    formats_for: Mapping[str, Format],
     dialect: Dialect,
     ignore: Sequence[str],
     dynamic_inputs: bool,
-    servers_only: bool,
+    audience: Audience,
 ) -> Plan:
     """Weights that get `format` take `recipe` as it is, or without one the converter's."""
     warnings: list[str] = []
-    model = model.unstacked()
-    decisions = selection.for_recipe(model, format, dialect, ignore, servers_only, warnings)
+    model, audience = model.unstacked(), audience.of(model, dialect)
+    decisions = selection.for_recipe(
+        model, format, formats_for, dialect, ignore, audience, warnings
+    )
     steps = []
-    for weight, chosen, reason in decisions:
+    for weight, chosen, reason, _ in decisions:
         own = recipe if chosen == format else None
         if chosen and not own:
             scale_dtype = model.architecture.dtype or weight.data.dtype
@@ -104,22 +109,20 @@ def plan_quantize(
         "dialect": dialect.name,
         "ignored tensors": [*ignore],
         "dynamic activations": dynamic_inputs,
-        "loaders": "servers" if servers_only else "all",
+        "recipes for patterns": [[pattern, own.name] for pattern, own in formats_for.items()],
+        "loaders": audience.label,
     }
-    documents = _documents(model, dialect, steps, dynamic_inputs, warnings)
-    if model.architecture.family and not servers_only:
-        _require_no_misreading(model, dialect, steps, documents[CONFIG]["quantization_config"])
-    return Plan(model, settings, steps, documents, warnings)
+    return _declared(Plan(model, settings, steps, {}, warnings), dialect, dynamic_inputs, audience)
 
 
-def plan_convert(model: Model, dialect: Dialect, dynamic_inputs: bool, servers_only: bool) -> Plan:
+def plan_convert(model: Model, dialect: Dialect, dynamic_inputs: bool, audience: Audience) -> Plan:
     _require_quantized(model)
     warnings: list[str] = []
-    model = model.unstacked()
-    decisions = selection.for_dialect(model, dialect, servers_only, warnings)
+    model, audience = model.unstacked(), audience.of(model, dialect)
+    decisions = selection.for_dialect(model, dialect)
     calibrated = _is_calibrated(decisions)
     steps = []
-    for weight, chosen, reason in decisions:
+    for weight, chosen, reason, _ in decisions:
         target = _target(model, weight, chosen, dialect, input_scale=calibrated and chosen == NVFP4)
         recipe = None
         if chosen and not chosen.is_packed and weight.format and weight.format.scale is E8M0:
@@ -129,9 +132,9 @@ def plan_convert(model: Model, dialect: Dialect, dynamic_inputs: bool, servers_o
         steps.append(Step(weight, target, recipe, converts=True, reason=reason))
     steps = stacking.keep_stacks(steps, model.architecture, dialect)
     if model.declaration and model.declaration.quantizes_inputs and not calibrated:
-        if dialect is model.dialect and NVFP4 not in (chosen for _, chosen, _ in decisions):
+        if dialect is model.dialect and NVFP4 not in (chosen for _, chosen, _, _ in decisions):
             dynamic_inputs = True
-        elif not dynamic_inputs and not dialect.always_quantizes_inputs:
+        elif not (dynamic_inputs or _quantizes_all_inputs(steps, dialect, audience)):
             warnings.append(
                 "the source has its activations quantized too, and the result only its weights; "
                 "see --dynamic-activations"
@@ -140,10 +143,10 @@ def plan_convert(model: Model, dialect: Dialect, dynamic_inputs: bool, servers_o
         "command": "convert",
         "dialect": dialect.name,
         "dynamic activations": dynamic_inputs,
+        "loaders": audience.label,
     }
     warnings += metadata.summary(metadata.fused_scales(model))
-    documents = _documents(model, dialect, steps, dynamic_inputs, warnings)
-    return Plan(model, settings, steps, documents, warnings)
+    return _declared(Plan(model, settings, steps, {}, warnings), dialect, dynamic_inputs, audience)
 
 
 def plan_dequantize(model: Model, element: DType | None) -> Plan:
@@ -158,17 +161,56 @@ def plan_dequantize(model: Model, element: DType | None) -> Plan:
     return Plan(model, settings, steps, documents, [])
 
 
-def _require_no_misreading(
-    model: Model, dialect: Dialect, steps: Sequence[Step], config: Json
-) -> None:
-    result = Description(model.architecture, dialect, [step.target for step in steps], config)
-    reasons = {step.target.name: f" ({step.reason})" for step in steps if step.reason}
-    for found in TRANSFORMERS.limitations(result):
-        if found.is_silent:
-            raise CheckpointError(
-                f"{found.tensor}{reasons.get(found.tensor, '')}: {found.reason}; {found.remedy}, "
-                "or --servers-only writes it all the same"
-            )
+def _declared(plan: Plan, dialect: Dialect, dynamic_inputs: bool, audience: Audience) -> Plan:
+    """Completes a plan with its config, and with the loaders' verdict on the whole."""
+    model, targets = plan.model, [step.target for step in plan.steps]
+
+    def declare(required: Set[str]) -> tuple[dict[str, Json], Description, list[str]]:
+        notes: list[str] = []
+        documents = _documents(model, dialect, targets, dynamic_inputs, required, notes)
+        config = documents[CONFIG]["quantization_config"]
+        result = Description(model.architecture, dialect, targets, config, dynamic_inputs)
+        return documents, result, notes
+
+    required = {} if dynamic_inputs else _required_inputs(targets, dialect, audience)
+    plan.documents, result, notes = declare(required.keys())
+    if required and any(any(loader.limitations(result)) for loader in audience.secondary):
+        required = {}  # That loader fails anyway, so that nothing would be gained.
+        plan.documents, result, notes = declare(required.keys())
+    plan.warnings += notes
+    if required:
+        module, title = next(iter(required.items()))
+        plan.warnings.append(
+            f"{title} will quantize the activations of {len(required):,} layers too, such as "
+            f"{module}, as it has no weight-only form of them; --for transformers declares none"
+        )
+    reasons = {step.target.name: step.reason for step in plan.steps}
+    plan.loads_in = audience.judge(result, reasons, plan.warnings)
+    for position, step in enumerate(plan.steps):
+        # With quantized inputs, vLLM requantizes fused weights to the largest of their scales.
+        if step.target.format == FP8 and (dynamic_inputs or step.target.module in required):
+            plan.steps[position] = replace(step, shares_scale=True)
+    return plan
+
+
+def _quantizes_all_inputs(steps: Sequence[Step], dialect: Dialect, audience: Audience) -> bool:
+    quantized = [step.target for step in steps if step.target.format]
+    required = _required_inputs(quantized, dialect, audience)
+    return dialect.always_quantizes_inputs or len(required) == len(quantized)
+
+
+def _required_inputs(
+    targets: Sequence[Weight], dialect: Dialect, audience: Audience
+) -> dict[str, str]:
+    """The modules that a loader takes only with dynamic inputs, each with that loader's title."""
+    return {
+        weight.module: loader.title
+        for loader in audience.everyone
+        for weight in targets
+        if weight.format
+        and loader.needs_dynamic_inputs(dialect, weight.module, weight.format)
+        and dialect.fits_dynamic_inputs(weight.columns, weight.format)
+    }
 
 
 def _rounded_scales(recipe: Recipe, model_dtype: DType | None) -> list[str]:
@@ -191,7 +233,7 @@ def _require_quantized(model: Model) -> None:
 
 def _is_calibrated(decisions: Sequence[Decision]) -> bool:
     """Whether NVFP4's input scales can be carried over: a config declares them for all or none."""
-    weights = [weight for weight, format, _ in decisions if format == NVFP4]
+    weights = [weight for weight, format, _, _ in decisions if format == NVFP4]
     return bool(weights) and all(
         w.format == NVFP4
         and w.input_scale
@@ -210,21 +252,24 @@ def _target(
 
 
 def _documents(
-    model: Model, dialect: Dialect, steps: Sequence[Step], dynamic_inputs: bool, warnings: list[str]
+    model: Model,
+    dialect: Dialect,
+    targets: Sequence[Weight],
+    dynamic_inputs: bool,
+    required_inputs: Set[str],
+    warnings: list[str],
 ) -> dict[str, Json]:
-    targets = [step.target for step in steps]
     if dynamic_inputs:
         _require_dynamic_inputs(targets, dialect)
+    roles = {w.module: model.architecture.role(w.name) for w in targets if not w.format}
     contents = Contents(
         model.architecture,
         {weight.module: weight.format for weight in targets if weight.format},
-        [
-            weight.module
-            for weight in targets
-            if not weight.format and model.architecture.role(weight.name) is not Role.OTHER
-        ],
+        [module for module, role in roles.items() if role is not Role.OTHER],
         dynamic_inputs,
         any(weight.input_scale for weight in targets),
+        required_inputs,
+        [module for module, role in roles.items() if role is Role.STACKED],
     )
     quantization = dialect.config(contents)
     before = model.source.quantization

@@ -3,74 +3,72 @@
 from __future__ import annotations
 
 import fnmatch
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from ferrule.checkpoint.conversion.audience import Audience
 from ferrule.checkpoint.dialects.base import Dialect
 from ferrule.checkpoint.dialects.model import Model
 from ferrule.checkpoint.dialects.patterns import exact_or_regex, parts_or_glob
-from ferrule.checkpoint.loaders import TRANSFORMERS
-from ferrule.checkpoint.model.families import Role, fused_group
+from ferrule.checkpoint.model.families import Role, fused_group, is_expert
 from ferrule.checkpoint.model.weight import Weight
 from ferrule.core.errors import CheckpointError, Code
 from ferrule.quant.formats import Format
 
 _IGNORED = "matches --ignore"
-_SERVERS_ONLY = "--servers-only writes it all the same"
+#: The share of the quantized values that may stay unquantized for a secondary loader's sake.
+_NEGLIGIBLE = 0.02
 
 
 class Decision(NamedTuple):
     weight: Weight
     format: Format | None = None
     reason: str = ""
+    #: The format that the user asked it to have, if any suits it.
+    asked: Format | None = None
 
 
 def for_recipe(
     model: Model,
     format: Format,
+    formats_for: Mapping[str, Format],
     dialect: Dialect,
     ignore: Sequence[str],
-    servers_only: bool,
+    audience: Audience,
     warnings: list[str],
 ) -> list[Decision]:
-    targets_transformers = model.architecture.family is not None and not servers_only
-    ignored = _ignored(model, ignore, warnings)
+    """Of the patterns in `formats_for` that match a weight, the last one counts."""
+    ignored = {name for p in ignore for name in _matching(model, "--ignore", p, warnings)}
+    singled_out = {
+        name: own
+        for pattern, own in formats_for.items()
+        for name in _matching(model, "--recipe-for", pattern, warnings)
+    }
 
-    def decide(weight: Weight) -> Decision:
+    def decide(weight: Weight, asked: Format) -> Decision:
         if weight.name in ignored:
             return Decision(weight, None, _IGNORED)
         if reason := _misfit(model, weight, dialect):
             return Decision(weight, None, reason)
         if dialect.stacks_experts and weight.format is None:
             weight = Weight.dense(weight.data, transposed=True)
-        chosen, reason = format, ""
-        limitation = targets_transformers and TRANSFORMERS.weight_limitation(
-            model.architecture, dialect, weight, format
-        )
-        if limitation:
-            reason = f"{limitation.reason}; {_SERVERS_ONLY}"
-            substitute = TRANSFORMERS.substitute(dialect, weight, format)
-            if substitute is None or TRANSFORMERS.weight_limitation(
-                model.architecture, dialect, weight, substitute
-            ):
-                return Decision(model.weights[weight.name], None, reason)
-            chosen = substitute
-        if not chosen.fits(weight.columns):
+        chosen, reason = _loadable(model, dialect, audience, weight, asked)
+        if chosen and not chosen.fits(weight.columns):
             reason = f"its width, {weight.columns}, is not a multiple of {chosen.block[1]}"
-            return Decision(model.weights[weight.name], None, reason)
-        return Decision(weight, chosen, reason)
+            chosen = None
+        return Decision(weight if chosen else model.weights[weight.name], chosen, reason, asked)
 
-    decisions = _keep_together([decide(weight) for weight in model.weights.values()], warnings)
+    decisions = [decide(w, singled_out.get(w.name, format)) for w in model.weights.values()]
+    decisions = _keep_together(decisions, format, audience, warnings)
+    decisions = _spare_negligible(model, dialect, decisions, format, audience)
     _require_some(model, decisions, f"can be quantized to {format.name}")
+    warnings += _surprises(decisions)
     return decisions
 
 
-def for_dialect(
-    model: Model, dialect: Dialect, servers_only: bool, warnings: list[str]
-) -> list[Decision]:
+def for_dialect(model: Model, dialect: Dialect) -> list[Decision]:
     formats = {dialect.nearest(weight.format) for weight in model.weights.values() if weight.format}
-    limited: list[str] = []
 
     def decide(weight: Weight) -> Decision:
         if weight.format is None:
@@ -90,34 +88,22 @@ def for_dialect(
         if not format.fits(weight.columns):
             reason = f"its width, {weight.columns}, is not a multiple of {format.block[1]}"
             return Decision(weight, None, reason)
-        limitation = model.architecture.family and TRANSFORMERS.weight_limitation(
-            model.architecture, dialect, weight, format
-        )
-        if limitation and limitation.is_silent and not servers_only:
-            raise CheckpointError(f"{weight.name}: {limitation.reason}; {_SERVERS_ONLY}")
-        if limitation:
-            limited.append(f"{weight.name}: {limitation.reason}")
         return Decision(weight, format)
 
     decisions = [decide(weight) for weight in model.weights.values()]
     _require_some(model, decisions, f"fits the {dialect.name} dialect")
-    if limited:
-        warnings.append(f"only servers can load {len(limited)} of the weights. {limited[0]}")
     return decisions
 
 
-def _ignored(model: Model, patterns: Sequence[str], warnings: list[str]) -> set[str]:
-    names: set[str] = set()
-    for pattern in patterns:
-        try:
-            matches = _matcher(pattern)
-            found = {w.name for w in model.weights.values() if any(map(matches, w.names))}
-        except CheckpointError as error:
-            raise CheckpointError(f"--ignore: {error}") from None
-        if not found and pattern != "lm_head":  # Which is not stored where it is tied.
-            warnings.append(f"--ignore {pattern} matches no tensor")
-        names |= found
-    return names
+def _matching(model: Model, flag: str, pattern: str, warnings: list[str]) -> set[str]:
+    try:
+        matches = _matcher(pattern)
+        found = {w.name for w in model.weights.values() if any(map(matches, w.names))}
+    except CheckpointError as error:
+        raise CheckpointError(f"{flag}: {error}") from None
+    if not found and pattern != "lm_head":  # Which is not stored where it is tied.
+        warnings.append(f"{flag} {pattern} matches no tensor")
+    return found
 
 
 def _matcher(pattern: str) -> Callable[[str], bool]:
@@ -144,20 +130,108 @@ def _misfit(model: Model, weight: Weight, dialect: Dialect) -> str:
     return "" if weight.count else "it is empty"
 
 
-def _keep_together(decisions: list[Decision], warnings: list[str]) -> list[Decision]:
-    """Servers fuse some weights into one matrix, which must have one format."""
-    left = {fused_group(d.weight.module): d for d in decisions if d.format is None}
-    split = None
-    for position, (weight, format, _) in enumerate(decisions):
-        other = left.get(fused_group(weight.module)) if format else None
-        if other and other.reason == _IGNORED:
-            split = split or f"{weight.name} is quantized and {other.weight.name} is not"
-        elif other and not weight.transposed:
-            reason = f"vLLM fuses it with {other.weight.name}, which is unquantized"
-            decisions[position] = Decision(weight, None, reason)
-    if split:
-        warnings.append(f"{split}: transformers loads that, but servers fuse the two")
+def _loadable(
+    model: Model, dialect: Dialect, audience: Audience, weight: Weight, format: Format
+) -> tuple[Format | None, str]:
+    """The nearest format that the primary loaders take, and why it is not `format`."""
+    reason = ""
+    for loader in audience.primary:
+        if found := loader.weight_limitation(model.architecture, dialect, weight, format):
+            reason = f"{found.reason}; {audience.advice(loader)}"
+            substitute = loader.substitute(dialect, weight, format)
+            if substitute is None or loader.weight_limitation(
+                model.architecture, dialect, weight, substitute
+            ):
+                return None, reason
+            format = substitute
+    return format, reason
+
+
+def _keep_together(
+    decisions: list[Decision], usual: Format, audience: Audience, warnings: list[str]
+) -> list[Decision]:
+    """Weights that a server fuses all follow the one that differs from the recipe."""
+    if audience.is_named and not any(loader.fuses for loader in audience.primary):
+        return decisions
+    groups: dict[str, list[Decision]] = defaultdict(list)
+    for decision in decisions:
+        if len(decision.weight.shape) == 2:
+            groups[fused_group(decision.weight.module)].append(decision)
+    followers, example = {}, ""
+    for group in groups.values():
+        if all(decision.format == group[0].format for decision in group):
+            continue
+        leader = max(group, key=lambda decision: _precedence(decision.format, usual))
+        storage = leader.format.name if leader.format else "unquantized"
+        reason = f"vLLM fuses it with {leader.weight.name}, which is {storage}"
+        for decision in group:
+            if decision.format != leader.format:
+                name = decision.weight.name
+                followers[name] = decision._replace(format=leader.format, reason=reason)
+                if leader.reason == _IGNORED:
+                    example = example or f"{name} stays unquantized too, as {reason}"
+    if example:
+        warnings.append(f"{example}; --for transformers ignores only what matches")
+    return [followers.get(decision.weight.name, decision) for decision in decisions]
+
+
+def _precedence(format: Format | None, usual: Format) -> tuple[bool, bool, int]:
+    return format is None, format != usual, format.element.bits if format else 0
+
+
+def _spare_negligible(
+    model: Model, dialect: Dialect, decisions: list[Decision], usual: Format, audience: Audience
+) -> list[Decision]:
+    """Leaves a few small weights unquantized, if they alone keep a secondary loader out."""
+    for loader in audience.secondary:
+        reasons = {
+            weight.name: f"{found.reason}; {audience.advice(loader)}"
+            for weight, format, _, _ in decisions
+            if format
+            and (found := loader.weight_limitation(model.architecture, dialect, weight, format))
+        }
+        if not reasons or any(map(is_expert, reasons)):
+            continue
+        spared = [
+            d._replace(format=None, reason=reasons[d.weight.name])
+            if d.weight.name in reasons
+            else d
+            for d in decisions
+        ]
+        spared = _keep_together(spared, usual, audience, [])
+        if _quantized_count(spared) >= (1 - _NEGLIGIBLE) * _quantized_count(decisions):
+            decisions = spared
     return decisions
+
+
+def _quantized_count(decisions: Sequence[Decision]) -> int:
+    return sum(decision.weight.count for decision in decisions if decision.format)
+
+
+def _surprises(decisions: Sequence[Decision]) -> Iterator[str]:
+    changes: dict[tuple[str, str], list[Decision]] = defaultdict(list)
+    for decision in decisions:
+        if decision.format and decision.asked and decision.format != decision.asked:
+            changes[decision.format.name, decision.asked.name].append(decision)
+    for (given, asked), changed in changes.items():
+        kind = "experts' weights" if all(is_expert(d.weight.module) for d in changed) else "weights"
+        yield (
+            f"{len(changed):,} {kind} get {given} and not {asked}, such as "
+            f"{changed[0].weight.name}: {changed[0].reason}"
+        )
+    left = [decision for decision in decisions if decision.format is None]
+    share = sum(d.weight.count for d in left) / sum(d.weight.count for d in decisions)
+    if share > 0.5:
+        largest = max(left, key=lambda decision: decision.weight.count)
+        yield (
+            f"{share:.0%} of the parameters stay unquantized. "
+            f"The largest is {largest.weight.name}: {largest.reason}"
+        )
+    if expanded := [d.weight for d in left if d.weight.format and d.reason == _IGNORED]:
+        yield (
+            f"--ignore expands {len(expanded):,} weights that are quantized in the source, such "
+            f"as {expanded[0].name} ({expanded[0].storage}); it does not keep their format"
+        )
 
 
 def _require_some(model: Model, decisions: list[Decision], what: str) -> None:

@@ -51,6 +51,8 @@ class Step:
     #: Whether the aim is the source's own values, and every other one is counted.
     converts: bool = False
     reason: str = ""
+    #: Whether a server keeps one FP8 scale for this weight and those that it is fused with.
+    shares_scale: bool = False
 
     @property
     def is_copy(self) -> bool:
@@ -71,7 +73,7 @@ class Step:
         format = self.target.format
         if format is None or (self.keeps_codes and self.source.format != MXFP4):
             return None
-        if format.has_tensor_scale:
+        if format.has_tensor_scale or self.shares_scale:
             return fused_group(self.target.module)
         if format.block == PER_ROW and len(tile.columns) < self.target.columns:
             return f"{self.target.name}[{tile.rows.start}]"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,6 +51,10 @@ class Contents:
     dense: Sequence[str]  # Modules with a matrix that is not quantized.
     dynamic_inputs: bool
     calibrated_inputs: bool
+    #: Modules that get dynamic inputs unasked, because a loader needs them.
+    required_inputs: Set[str] = frozenset()
+    #: Those of `dense` that are stacks of experts.
+    dense_stacks: Sequence[str] = ()
 
 
 class Dialect(abc.ABC):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from ferrule.checkpoint.dialects.base import (
     Contents,
@@ -46,6 +47,12 @@ _GROUPED = {
 _EXPERTS = r"re:.*\.experts\..*"
 # Families that touch a weight only by calling its module, under the name that it has on disk.
 _PLAIN_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+
+
+class _Scheme(NamedTuple):
+    format: Format
+    #: The strategy of its input activations, if they are quantized.
+    inputs: str | None
 
 
 class CompressedTensors(Dialect):
@@ -97,8 +104,8 @@ class CompressedTensors(Dialect):
     def config(self, contents: Contents) -> Json:
         targets = _targets(contents)
         groups = {
-            f"group_{number}": _group(format, names, contents)
-            for number, (format, names) in enumerate(targets)
+            f"group_{number}": _group(scheme, names)
+            for number, (scheme, names) in enumerate(targets)
         }
         kinds = {group["format"] for group in groups.values()}
         ignore = unquantized(contents)
@@ -107,6 +114,7 @@ class CompressedTensors(Dialect):
         ):
             # Covers heads that a loader adds, and names that it strips a prefix from.
             ignore.append(f"re:{OUTSIDE_LAYERS}")
+        ignore += _stack_patterns(contents)
         config = {
             "quant_method": self.name,
             "format": kinds.pop() if len(kinds) == 1 else "mixed-precision",
@@ -132,50 +140,90 @@ def _must_expand_while_loading(contents: Contents) -> bool:
     formats = {f for m, f in contents.quantized.items() if are_experts_linear or not is_expert(m)}
     is_plain = (
         model.family in _PLAIN_FAMILIES
+        and not contents.required_inputs  # Which transformers would emulate unasked.
         and (model.dtype is BFLOAT16 or all(format.scale == FLOAT32 for format in formats))
         and all(re.match(OUTSIDE_LAYERS, module) for module in contents.dense)
     )
     return model.family is not None and not is_plain and len(formats) <= 1
 
 
-def _targets(contents: Contents) -> list[tuple[Format, list[str]]]:
-    quantized = contents.quantized
-    experts = {format for module, format in quantized.items() if is_expert(module)}
-    named = {m: format for m, format in quantized.items() if len(experts) > 1 or not is_expert(m)}
+def expert_input_strategy(format: Format) -> str:
+    """vLLM pairs FP8 experts that have one scale with inputs that have one."""
+    return "tensor" if format == FP8 else "token"
+
+
+def input_strategies(config: Json) -> Callable[[str], str | None]:
+    """How a valid config has the inputs of a quantized module quantized, if at all."""
+    budget = Budget()
+    groups = [
+        (exact_or_regex(strings(group, "targets"), budget), group.get("input_activations"))
+        for group in (config.get("config_groups") or {}).values()
+    ]
+
+    def strategy(module: str) -> str | None:
+        found = [inputs for name in (module, "Linear") for fits, inputs in groups if fits(name)]
+        inputs = found[0] if found else None
+        return str(inputs.get("strategy") or "tensor") if isinstance(inputs, dict) else None
+
+    return strategy
+
+
+def _stack_patterns(contents: Contents) -> list[str]:
+    """vLLM asks about a stack of experts as `experts.0.gate_proj`, whatever its name on disk."""
+    if not any(map(is_expert, contents.quantized)):
+        return [_EXPERTS] if contents.dense_stacks else []
+    layers = {re.sub(r"(?<=\d)\.\D*$", "", module) for module in contents.dense_stacks}
+    return [rf"re:{re.escape(layer)}\.(.*\.)?experts\..*" for layer in sorted(layers)]
+
+
+def _scheme(module: str, format: Format, contents: Contents) -> _Scheme:
+    if format == NVFP4:
+        return _Scheme(format, "tensor_group" if contents.calibrated_inputs else None)
+    if not contents.dynamic_inputs and module not in contents.required_inputs:
+        return _Scheme(format, None)
+    if format.block[1]:
+        return _Scheme(format, "group")
+    return _Scheme(format, expert_input_strategy(format) if is_expert(module) else "token")
+
+
+def _targets(contents: Contents) -> list[tuple[_Scheme, list[str]]]:
+    quantized = {m: _scheme(m, format, contents) for m, format in contents.quantized.items()}
+    experts = {scheme for module, scheme in quantized.items() if is_expert(module)}
+    named = {m: scheme for m, scheme in quantized.items() if len(experts) > 1 or not is_expert(m)}
     commonest, *others = (
-        format for format, _ in Counter((named or quantized).values()).most_common()
+        scheme for scheme, _ in Counter((named or quantized).values()).most_common()
     )
     targets = [(commonest, ["Linear"])]
-    targets += [(other, [m for m, format in named.items() if format == other]) for other in others]
+    targets += [(other, [m for m, scheme in named.items() if scheme == other]) for other in others]
     if len(experts) == 1 and experts != {commonest}:
         targets.append((experts.pop(), [_EXPERTS]))
-    elif not experts and commonest.is_packed and any(map(is_expert, contents.dense)):
+    elif not experts and commonest.format.is_packed and any(map(is_expert, contents.dense)):
         # transformers passes unquantized experts through only if their group is FP8.
-        targets.append((FP8_CHANNEL, [_EXPERTS]))
+        targets.append((_Scheme(FP8_CHANNEL, None), [_EXPERTS]))
     return targets
 
 
-def _group(format: Format, targets: list[str], contents: Contents) -> Json:
+def _group(scheme: _Scheme, targets: list[str]) -> Json:
+    format = scheme.format
     weights: Json = {"num_bits": 4 if format.is_packed else 8, "type": "float", "symmetric": True}
-    inputs: Json = {**weights, "dynamic": True, "strategy": "token"}
-    has_inputs = contents.dynamic_inputs
-    kind = "float-quantized" if has_inputs else "naive-quantized"
+    inputs: Json = {**weights, "dynamic": True, "strategy": scheme.inputs}
+    kind = "float-quantized" if scheme.inputs else "naive-quantized"
     if format in _GROUPED:
         kind, strategy, scale = _GROUPED[format]
         weights |= {"strategy": strategy, "group_size": format.block[1], "scale_dtype": scale}
         inputs |= weights
         if format == NVFP4:
-            has_inputs, inputs["dynamic"] = contents.calibrated_inputs, "local"
+            inputs["dynamic"] = "local"
     elif format.block[1]:
         weights |= {"strategy": "block", "block_structure": list(format.block)}
-        inputs |= {"strategy": "group", "group_size": format.block[1]}
+        inputs["group_size"] = format.block[1]
     else:
         weights["strategy"] = "tensor" if format == FP8 else "channel"
     return {
         "format": kind,
         "targets": targets,
         "weights": {"group_size": None, **weights, "dynamic": False},
-        "input_activations": inputs if has_inputs else None,
+        "input_activations": inputs if scheme.inputs else None,
         "output_activations": None,
     }
 

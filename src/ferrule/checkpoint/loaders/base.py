@@ -21,6 +21,8 @@ class Description(NamedTuple):
     weights: Sequence[Weight]
     #: Its `quantization_config`.
     config: Json
+    #: Whether the user asked for quantized activations.
+    asks_for_inputs: bool = False
 
 
 class Limitation(NamedTuple):
@@ -35,16 +37,29 @@ class Limitation(NamedTuple):
     #: The weight that it concerns, or nothing for the whole checkpoint.
     tensor: str = ""
 
+    def __str__(self) -> str:
+        subject = f"{self.tensor}: " if self.tensor else ""
+        return subject + self.reason + (f"; {self.remedy}" if self.remedy else "")
+
 
 class Loader:
     #: What `--for` takes.
     name: str
     #: What a sentence calls it.
     title: str
+    #: The names of the dialects that it reads.
+    dialects: tuple[str, ...]
+    #: Whether it joins sibling weights into one matrix, which then has one format.
+    fuses = False
 
     def limitations(self, checkpoint: Description) -> Iterator[Limitation]:
         """Everything that keeps `checkpoint` from loading rightly."""
-        yield from self.checkpoint_limitations(checkpoint)
+        if checkpoint.dialect.name not in self.dialects:
+            yield Limitation(
+                f"{self.title} does not read the {checkpoint.dialect.name} dialect",
+                remedy=f"use --dialect {self.dialects[0]}",
+            )
+            return
         for weight in checkpoint.weights:
             if weight.format and (
                 found := self.weight_limitation(
@@ -52,6 +67,7 @@ class Loader:
                 )
             ):
                 yield found._replace(tensor=weight.name)
+        yield from self.checkpoint_limitations(checkpoint)
 
     def checkpoint_limitations(self, checkpoint: Description) -> Iterator[Limitation]:
         """What depends on the config, or on several weights together."""
@@ -66,3 +82,11 @@ class Loader:
     def substitute(self, dialect: Dialect, weight: Weight, format: Format) -> Format | None:
         """The format to try where `format` has a limitation. None leaves `weight` unquantized."""
         return None
+
+    def needs_dynamic_inputs(self, dialect: Dialect, module: str, format: Format) -> bool:
+        """Whether it loads `module` only if the config has its activations quantized."""
+        return False
+
+    def cautions(self, checkpoint: Description) -> Iterator[str]:
+        """What it does with a checkpoint that it loads, and that the user may not expect."""
+        return iter(())

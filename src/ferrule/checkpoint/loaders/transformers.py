@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from ferrule.checkpoint.dialects.base import Dialect
 from ferrule.checkpoint.dialects.compressed_tensors import CompressedTensors
 from ferrule.checkpoint.dialects.fp8 import Fp8
-from ferrule.checkpoint.dialects.modelopt import ModelOpt
 from ferrule.checkpoint.loaders.base import Description, Limitation, Loader
 from ferrule.checkpoint.model import stacks
 from ferrule.checkpoint.model.families import Architecture, Role, expert_layer, is_expert
@@ -18,21 +17,14 @@ from ferrule.quant.formats import FP8, FP8_CHANNEL, MXFP4, NVFP4, Format
 
 class Transformers(Loader):
     name = title = "transformers"
+    dialects = ("compressed-tensors", "fp8", "mxfp8", "mxfp4")
 
     def checkpoint_limitations(self, checkpoint: Description) -> Iterator[Limitation]:
-        if isinstance(checkpoint.dialect, ModelOpt):
-            yield Limitation(
-                "transformers does not know the modelopt dialect",
-                remedy="use --dialect compressed-tensors",
-            )
-        else:
-            yield from _expert_limitations(checkpoint)
+        yield from _expert_limitations(checkpoint)
 
     def weight_limitation(
         self, architecture: Architecture, dialect: Dialect, weight: Weight, format: Format
     ) -> Limitation | None:
-        if isinstance(dialect, ModelOpt):
-            return None
         if is_expert(weight.module) and _needs_stacks(architecture, dialect):
             return Limitation(
                 f"transformers reads {architecture.family}'s experts only stacked and unquantized",

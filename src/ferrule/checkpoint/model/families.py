@@ -63,6 +63,7 @@ _FUSED = (
     ("wq_a", "wkv_a_with_mqa", "wkv_a"),
 )
 _FUSED_NAMES = {leaf: "+".join(leaves) for leaves in _FUSED for leaf in leaves}
+_FOLLOWED = {leaf for leaves in _FUSED for leaf in leaves[:-1]}
 
 
 class Architecture:
@@ -145,6 +146,11 @@ def fused_group(module: str) -> str:
     """A name that the modules which a server fuses have in common."""
     parent, dot, leaf = module.rpartition(".")
     return parent + dot + _FUSED_NAMES.get(leaf, leaf)
+
+
+def is_followed_when_fused(module: str) -> bool:
+    """Whether a server puts the rows of a sibling after this module's."""
+    return module.rpartition(".")[2] in _FOLLOWED
 
 
 def _families(config: Any) -> Iterator[str]:
