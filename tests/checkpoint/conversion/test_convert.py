@@ -162,7 +162,7 @@ def test_no_tensor_goes_missing_without_a_word(tmp_path, out, job):
 
     report = getattr(checkpoint, job)(source, out, *[] if job == "dequantize" else [CT])
 
-    assert report.dropped == (INPUT_SCALE,)
+    assert report.dropped == ((INPUT_SCALE,) if job == "dequantize" else ())
     assert {"mystery", "model.layers.0.self_attn.k_scale"} <= load(out).keys()
 
 

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
+from ferrule.checkpoint.checking import activations
 from ferrule.checkpoint.dialects import DEFAULT_DIALECT, libraries
 from ferrule.checkpoint.dialects.model import Model
-from ferrule.checkpoint.findings import Finding
+from ferrule.checkpoint.findings import Finding, grouped, pattern
 from ferrule.checkpoint.model.families import Role, fused_group
 from ferrule.checkpoint.model.tiles import read_number
 from ferrule.checkpoint.model.weight import Weight
 from ferrule.quant.formats import E8M0
+
+# Every loader quantizes these unless the config excludes them.
+_USUAL_LAYER = re.compile(
+    r"(.*\.)?layers\.\d+\.(self_attn|mlp(\.experts(\.\d+)?)?)\.([qkvo]|gate|up|gate_up|down)_proj"
+)
 
 
 def all_findings(model: Model) -> list[Finding]:
@@ -22,18 +29,16 @@ def all_findings(model: Model) -> list[Finding]:
         *_unquantized(model),
         *_loaders(model),
         *fused_scales(model),
+        *activations.all_findings(model),
     ]
 
 
 def reading_notes(model: Model) -> list[str]:
-    """What was overlooked in order to read the checkpoint."""
+    """What was overlooked in order to read the checkpoint: all that `check` would call an error."""
     stale = [f"the index is stale, so the shards were trusted: {n}" for n in summary(_index(model))]
-    return [
-        *model.source.notes,
-        *libraries.assumptions(model),
-        *stale,
-        *summary(_undeclared(model)),
-    ]
+    errors = [f for f in all_findings(model) if f.severity == "error" and f.kind != "index"]
+    faults = [f"in the source, {finding}" for finding in grouped(errors)]
+    return [*model.source.notes, *libraries.assumptions(model), *stale, *faults]
 
 
 def summary(findings: Iterable[Finding]) -> list[str]:
@@ -86,17 +91,44 @@ def _unquantized(model: Model) -> Iterator[Finding]:
     if model.declaration is None or model.dialect is None or not model.dialect.writes:
         return
     architecture, formats = model.architecture, model.declaration.formats
+    may_be_unlisted = _unlisted_layers(model)
     expected = Role.STACKED if model.dialect.stacks_experts else Role.LINEAR
     for weight in model.weights.values():
         is_expected = weight.format is None and architecture.role(weight.name) is expected
         if is_expected and (declared := formats(weight.module)):
             message = f"is {weight.storage}, but the config says {declared[0].name}"
-            yield Finding("error", "config", weight.name, message)
+            if may_be_unlisted(weight.module):
+                message += (
+                    "; it loads only where the model's own code leaves this layer unquantized"
+                )
+                yield Finding("warning", "config", weight.name, message)
+            else:
+                yield Finding("error", "config", weight.name, message)
     head = model.weights.get("lm_head.weight")
     is_dense = head.format is None if head else architecture.has_head
     if is_dense and model.dialect.name == DEFAULT_DIALECT and formats("lm_head"):
         message = "is not quantized, but the config does not list it under ignore"
         yield Finding("error", "config", "lm_head.weight", message)
+
+
+def _unlisted_layers(model: Model) -> Callable[[str], bool]:
+    """Tells the layers that releases leave unquantized without listing them in the config.
+
+    These are draft layers, and layers of a family's own that are plain throughout, such as
+    DeepSeek's indexer. A compressed-tensors config is derived from the model, and lists those.
+    """
+    groups = {fused_group(weight.module) for weight in model.weights.values() if weight.format}
+    kinds = {*map(pattern, groups)}
+    lists_all = model.dialect is not None and model.dialect.name == DEFAULT_DIALECT
+
+    def may_be_unlisted(module: str) -> bool:
+        group = fused_group(module)
+        if model.is_draft(module):
+            return group not in groups
+        is_usual = _USUAL_LAYER.fullmatch(module) is not None
+        return not (lists_all or is_usual or pattern(group) in kinds)
+
+    return may_be_unlisted
 
 
 def _loaders(model: Model) -> Iterator[Finding]:

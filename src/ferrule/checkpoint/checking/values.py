@@ -43,7 +43,7 @@ from ferrule.quant.ops.measure import ErrorStats, measure
 from ferrule.quant.quantized import Quantized
 
 # An inverted scale turns an amax of a into 448^2 / a, or for NVFP4 into 2688^2 / a.
-_IMPLAUSIBLE = {False: 4096.0, True: 32768.0}
+IMPLAUSIBLE = {False: 4096.0, True: 32768.0}
 
 
 class _Seen(NamedTuple):
@@ -121,6 +121,12 @@ def check(
         judged.loads_in if is_sound else (),
         judged.fails_in,
     )
+
+
+def value_error(weight: Weight, buffers: Buffers) -> Finding | None:
+    """What `check` finds in one weight that has no original."""
+    seen = [task.work(buffers) for task in _tasks(weight, None)]
+    return _judge(weight, None, seen, ErrorStats())
 
 
 def _partner(weight: Weight, original: Model | None) -> Weight | None:
@@ -228,7 +234,7 @@ def _judge(
         return Finding("error", *fault)
     largest = max((result.largest for result in seen), default=0.0)
     scale = weight.global_scale or weight.scale
-    is_huge = largest > _IMPLAUSIBLE[weight.global_scale is not None]
+    is_huge = largest > IMPLAUSIBLE[weight.global_scale is not None]
     if scale and is_huge and (partner is None or stats.snr_db < 0):
         message = f"looks inverted: it makes values of {weight.name} as large as {largest:.3g}"
         return Finding("error", "scale", scale.name, message)

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 
 from ferrule.checkpoint import dialects
+from ferrule.checkpoint.checking.sources import value_warnings
 from ferrule.checkpoint.conversion.audience import Audience
 from ferrule.checkpoint.conversion.defaults import NAMED_FORMATS, RULES
 from ferrule.checkpoint.conversion.plan import Plan, plan_convert, plan_dequantize, plan_quantize
@@ -164,6 +165,7 @@ def _run(
         if dry_run:
             plan.warnings += staging.preview(file_names(plan))
             return _report(plan, staging, None, 0)
+        plan.warnings += value_warnings(model, coordinator)
         writer = Writer(plan, staging, coordinator, progress)
         writer.run()
         plan.warnings += writer.warnings

@@ -6,12 +6,11 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 
 from ferrule.checkpoint.checking import metadata
-from ferrule.checkpoint.conversion import selection, stacking
+from ferrule.checkpoint.conversion import input_scales, selection, stacking
 from ferrule.checkpoint.conversion.audience import Audience
 from ferrule.checkpoint.conversion.defaults import converter_recipe, default_rule, lossless_recipe
-from ferrule.checkpoint.conversion.selection import Decision
 from ferrule.checkpoint.conversion.steps import Step
-from ferrule.checkpoint.dialects import libraries
+from ferrule.checkpoint.dialects import kv_cache, libraries
 from ferrule.checkpoint.dialects.base import Contents, Dialect
 from ferrule.checkpoint.dialects.model import Model
 from ferrule.checkpoint.files.companions import CONFIG, Companions
@@ -120,10 +119,10 @@ def plan_convert(model: Model, dialect: Dialect, dynamic_inputs: bool, audience:
     warnings: list[str] = []
     model, audience = model.unstacked(), audience.of(model, dialect)
     decisions = selection.for_dialect(model, dialect)
-    calibrated = _is_calibrated(decisions)
+    calibrated = input_scales.carried_formats(model, decisions, dynamic_inputs)
     steps = []
     for weight, chosen, reason, _ in decisions:
-        target = _target(model, weight, chosen, dialect, input_scale=calibrated and chosen == NVFP4)
+        target = _target(model, weight, chosen, dialect, input_scale=chosen in calibrated)
         recipe = None
         if chosen and not chosen.is_packed and weight.format and weight.format.scale is E8M0:
             recipe = lossless_recipe(chosen)
@@ -145,7 +144,7 @@ def plan_convert(model: Model, dialect: Dialect, dynamic_inputs: bool, audience:
         "dynamic activations": dynamic_inputs,
         "loaders": audience.label,
     }
-    warnings += metadata.summary(metadata.fused_scales(model))
+    warnings += input_scales.loss_warnings(steps)
     return _declared(Plan(model, settings, steps, {}, warnings), dialect, dynamic_inputs, audience)
 
 
@@ -208,6 +207,7 @@ def _required_inputs(
         for loader in audience.everyone
         for weight in targets
         if weight.format
+        and not weight.input_scale
         and loader.needs_dynamic_inputs(dialect, weight.module, weight.format)
         and dialect.fits_dynamic_inputs(weight.columns, weight.format)
     }
@@ -231,23 +231,11 @@ def _require_quantized(model: Model) -> None:
         )
 
 
-def _is_calibrated(decisions: Sequence[Decision]) -> bool:
-    """Whether NVFP4's input scales can be carried over: a config declares them for all or none."""
-    weights = [weight for weight, format, _, _ in decisions if format == NVFP4]
-    return bool(weights) and all(
-        w.format == NVFP4
-        and w.input_scale
-        and w.input_scale.count == 1
-        and w.input_scale.dtype in FLOAT_TYPES
-        for w in weights
-    )
-
-
 def _target(
     model: Model, weight: Weight, format: Format | None, dialect: Dialect, *, input_scale: bool
 ) -> Weight:
     if format is None:
-        return weight.expanded(model.architecture.dtype)
+        return kv_cache.renamed(weight.expanded(model.architecture.dtype), model, dialect)
     return dialect.store(weight, format, input_scale=input_scale)
 
 
@@ -267,20 +255,14 @@ def _documents(
         {weight.module: weight.format for weight in targets if weight.format},
         [module for module, role in roles.items() if role is not Role.OTHER],
         dynamic_inputs,
-        any(weight.input_scale for weight in targets),
+        {weight.format for weight in targets if weight.format and weight.input_scale},
         required_inputs,
         [module for module, role in roles.items() if role is Role.STACKED],
     )
     quantization = dialect.config(contents)
-    before = model.source.quantization
-    if before.get("kv_cache_scheme") or before.get("kv_cache_quant_algo"):
-        if dialect is model.dialect and "kv_cache_scheme" in quantization:
-            quantization["kv_cache_scheme"] = before.get("kv_cache_scheme")
-        else:
-            warnings.append(
-                "the KV cache's scales are copied, but the new config does not use them"
-            )
-    return {**dialect.side_files(contents), **model.source.configs(quantization)}
+    side_files = dialect.side_files(contents)
+    warnings += kv_cache.declare(model, dialect, quantization, side_files)
+    return {**side_files, **model.source.configs(quantization)}
 
 
 def _require_dynamic_inputs(targets: Sequence[Weight], dialect: Dialect) -> None:

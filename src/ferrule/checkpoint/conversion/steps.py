@@ -12,6 +12,7 @@ import numpy as np
 
 from ferrule.checkpoint.files.io import Array, Buffers, read_into, write_from
 from ferrule.checkpoint.files.safetensors import TensorInfo
+from ferrule.checkpoint.findings import spelled
 from ferrule.checkpoint.model import tiles
 from ferrule.checkpoint.model.families import fused_group
 from ferrule.checkpoint.model.tiles import Tile
@@ -174,7 +175,7 @@ def _convert(step: Step, tile: Tile, amax: float | None, buffers: Buffers) -> Er
     elif target.format != source.format:
         after = _quantized(step, values, amax)
     elif target.global_scale and target.divides != source.divides:
-        inverted = tensor_scale_option(target, _reciprocal(tensor_scale(before)))
+        inverted = tensor_scale_option(target, _reciprocal(tensor_scale(before), source))
         after = Quantized.from_parts(before.data, before.scale, before.recipe, **inverted)
     return _store(step, tile, values, after, buffers)
 
@@ -226,16 +227,22 @@ def _store(step: Step, tile: Tile, values: RawArray, q: Quantized, buffers: Buff
 
 def _carry_input_scale(source: Weight, target: Weight, buffers: Buffers) -> ErrorStats:
     assert source.input_scale and target.input_scale
-    scale = tiles.read_number(source.input_scale)
-    write_from(
-        target.input_scale, 0, scale if source.divides == target.divides else _reciprocal(scale)
-    )
+    scale = tiles.read_number(source.input_scale, source.within.matrix if source.within else 0)
+    if source.input_divides != target.input_divides:
+        scale = _reciprocal(scale, source)
+    write_from(target.input_scale, 0, scale)
     return ErrorStats()
 
 
-def _reciprocal(scale: Array) -> Array:
+def _reciprocal(scale: Array, owner: Weight) -> Array:
     with np.errstate(all="ignore"):
-        return np.float32(1) / scale
+        result = np.float32(1) / scale
+    if not (np.isfinite(result).all() and np.isfinite(scale).all()):
+        raise CheckpointError(
+            f"{owner.data.path}: {owner.name} has the global scale {spelled(scale[0])}, which the "
+            "other dialect cannot hold, as it stores the reciprocal"
+        )
+    return result
 
 
 def _nonfinite_error(step: Step, tile: Tile, result: RawArray, buffers: Buffers) -> CheckpointError:

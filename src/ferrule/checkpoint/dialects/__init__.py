@@ -45,9 +45,9 @@ def named(name: str) -> Dialect:
 def detect(source: Source) -> Dialect | None:
     """The dialect that the config names, or else the one that the tensors are named in."""
     tensors = source.tensors.values()
-    for dialect in (_COMFYUI, _GPT_OSS):  # Their marks outrank a config that was left beside them.
-        if any(map(dialect.recognizes, tensors)):
-            return dialect
+    for marked in (_COMFYUI, _GPT_OSS):  # Their marks outrank a config left beside them.
+        if any(map(marked.recognizes, tensors)):
+            return marked
     config = source.quantization or source.header_object("quantization_config")
     method = config.get("quant_method") or ("modelopt" if "quant_algo" in config else None)
     if method:

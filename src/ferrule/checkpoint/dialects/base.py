@@ -50,7 +50,8 @@ class Contents:
     quantized: Mapping[str, Format]  # By module.
     dense: Sequence[str]  # Modules with a matrix that is not quantized.
     dynamic_inputs: bool
-    calibrated_inputs: bool
+    #: The formats whose modules all have a calibrated scale for their inputs.
+    calibrated_inputs: Set[Format]
     #: Modules that get dynamic inputs unasked, because a loader needs them.
     required_inputs: Set[str] = frozenset()
     #: Those of `dense` that are stacks of experts.

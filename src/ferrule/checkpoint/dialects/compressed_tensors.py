@@ -37,7 +37,7 @@ from ferrule.quant.formats import (
     Format,
 )
 
-_PLAIN = Suffixes("", "_scale")
+_PLAIN = Suffixes("", "_scale", input_scale="input_scale")
 _PACKED = Suffixes("_packed", "_scale", "_global_scale", "input_global_scale")
 _GROUPED = {
     MXFP8: ("mxfp8-quantized", "group", "torch.uint8"),
@@ -53,6 +53,7 @@ class _Scheme(NamedTuple):
     format: Format
     #: The strategy of its input activations, if they are quantized.
     inputs: str | None
+    has_static_inputs: bool = False
 
 
 class CompressedTensors(Dialect):
@@ -86,20 +87,24 @@ class CompressedTensors(Dialect):
         budget = Budget()
         ignored = exact_or_regex(strings(config, "ignore"), budget)
         schemes = [
-            (exact_or_regex(strings(group, "targets"), budget), _read_format(group["weights"]))
+            (exact_or_regex(strings(group, "targets"), budget), _read_scheme(group))
             for group in groups.values()
             if group.get("weights")
         ]
 
-        def declared(module: str) -> list[Format]:
+        def declared(module: str) -> list[_Scheme]:
             if ignored(module):
                 return []
             # A name outranks a class.
-            named = [format for targets, format in schemes if targets(module)]
-            return named or [format for targets, format in schemes if targets("Linear")]
+            named = [scheme for targets, scheme in schemes if targets(module)]
+            return named or [scheme for targets, scheme in schemes if targets("Linear")]
 
-        inputs = any(group.get("input_activations") for group in groups.values())
-        return Declaration(declared, [format for _, format in schemes], inputs)
+        return Declaration(
+            lambda module: [scheme.format for scheme in declared(module)],
+            [scheme.format for _, scheme in schemes],
+            any(group.get("input_activations") for group in groups.values()),
+            lambda module: {scheme.has_static_inputs for scheme in declared(module)} == {True},
+        )
 
     def config(self, contents: Contents) -> Json:
         targets = _targets(contents)
@@ -178,7 +183,9 @@ def _stack_patterns(contents: Contents) -> list[str]:
 
 def _scheme(module: str, format: Format, contents: Contents) -> _Scheme:
     if format == NVFP4:
-        return _Scheme(format, "tensor_group" if contents.calibrated_inputs else None)
+        return _Scheme(format, "tensor_group" if NVFP4 in contents.calibrated_inputs else None)
+    if format in contents.calibrated_inputs:
+        return _Scheme(format, "tensor", has_static_inputs=True)
     if not contents.dynamic_inputs and module not in contents.required_inputs:
         return _Scheme(format, None)
     if format.block[1]:
@@ -206,7 +213,7 @@ def _targets(contents: Contents) -> list[tuple[_Scheme, list[str]]]:
 def _group(scheme: _Scheme, targets: list[str]) -> Json:
     format = scheme.format
     weights: Json = {"num_bits": 4 if format.is_packed else 8, "type": "float", "symmetric": True}
-    inputs: Json = {**weights, "dynamic": True, "strategy": scheme.inputs}
+    inputs: Json = {**weights, "dynamic": not scheme.has_static_inputs, "strategy": scheme.inputs}
     kind = "float-quantized" if scheme.inputs else "naive-quantized"
     if format in _GROUPED:
         kind, strategy, scale = _GROUPED[format]
@@ -226,6 +233,15 @@ def _group(scheme: _Scheme, targets: list[str]) -> Json:
         "input_activations": inputs if scheme.inputs else None,
         "output_activations": None,
     }
+
+
+def _read_scheme(group: Json) -> _Scheme:
+    format, inputs = _read_format(group["weights"]), group.get("input_activations")
+    if not isinstance(inputs, dict):
+        return _Scheme(format, None)
+    # NVFP4's "local" leaves the blocks' scales to the loader, and stores the global one.
+    is_static = inputs.get("dynamic", False) in (False, "local")
+    return _Scheme(format, str(inputs.get("strategy")), is_static)
 
 
 def _read_format(weights: Any) -> Format:

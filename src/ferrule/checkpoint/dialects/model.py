@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from ferrule.checkpoint.dialects import detect
 from ferrule.checkpoint.dialects.base import Declaration, Suffixes
+from ferrule.checkpoint.dialects.comfyui import is_old_marker
 from ferrule.checkpoint.dialects.strays import WEIGHT, strays
 from ferrule.checkpoint.files.companions import CONFIG, MISTRAL_CONFIG, MODELOPT_CONFIG
 from ferrule.checkpoint.files.io import read_whole
@@ -31,6 +32,8 @@ _SCALE_DTYPES: dict[DType | None, tuple[DType, ...]] = {
     E8M0: (UINT8, E8M0),
     E4M3: (E4M3,),
 }
+_LAYER = re.compile(r"(?:(?:model|language_model)\.)*layers\.(\d{1,9})\.")
+_DRAFT = re.compile(r"(^|\.)(mtp|nextn)")
 _INPUT_SCALES = (
     "input_global_scale",
     "input_scale",
@@ -83,6 +86,15 @@ class Model:
         shapes = {name: weight.dense_shape for name, weight in model.weights.items()}
         model.architecture = self.architecture.including(shapes)
         return model
+
+    def is_draft(self, module: str) -> bool:
+        """Whether it predicts further tokens, which loaders skip unless they speculate."""
+        config = self.source.config
+        text = config.get("text_config")
+        depth = (text if isinstance(text, dict) else config).get("num_hidden_layers")
+        layer = _LAYER.match(module)
+        is_beyond = layer is not None and isinstance(depth, int) and int(layer[1]) >= depth
+        return is_beyond or _DRAFT.search(module) is not None
 
     def _declaration(self) -> Declaration | None:
         if not (self.dialect and self._settings):
@@ -204,7 +216,7 @@ class Model:
 
     def _with_markers(self, weights: list[Weight]) -> list[Weight]:
         """ComfyUI's older files mark the whole model with a tensor, which goes with the scales."""
-        names = [name for name in self._rest if name.rpartition(".")[2] == "scaled_fp8"]
+        names = [*filter(is_old_marker, self._rest)]
         if not (names and weights):
             return weights
         extras = (*weights[0].extras, *map(self._rest.pop, names))

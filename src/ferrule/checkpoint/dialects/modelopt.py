@@ -186,7 +186,7 @@ def _is_transposed(data: TensorInfo, scale: TensorInfo, family: object) -> bool:
 
 def _algorithm(contents: Contents) -> Json:
     # Plain NVFP4 quantizes activations too, and needs an input_scale for every module.
-    name = "NVFP4" if contents.calibrated_inputs else "W4A16_NVFP4"
+    name = "NVFP4" if NVFP4 in contents.calibrated_inputs else "W4A16_NVFP4"
     return {"quant_algo": name, "group_size": 16}
 
 

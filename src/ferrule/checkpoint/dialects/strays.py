@@ -12,7 +12,7 @@ from ferrule.quant.formats import E8M0
 WEIGHT = re.compile(r"(.*\.)?(weight|\w+_proj)", re.DOTALL)
 _SCALE = re.compile(
     r"(weight|gate_up_proj|down_proj)(_weight)?_(scale|scales|scale_inv|scale_2|global_scale)"
-    r"|scale_weight|qscale_weight"
+    r"|qscale_weight"
 )
 # The last part of a name that only one kind of quantization uses.
 _FOREIGN = {
@@ -35,10 +35,16 @@ def strays(tensors: Mapping[str, TensorInfo]) -> Iterator[Finding]:
         module, _, leaf = parts[name]
         is_narrow = tensor.dtype.bits <= 8 and bool(tensor.dtype.exponent_bits)
         may_be_codes = len(tensor.shape) > 1 and (is_narrow or tensor.dtype.name in _CODE_TYPES)
+        # A model may have a parameter of this name of its own, but not beside a weight.
+        is_comfy_scale = leaf == "scale_weight" and f"{module}.weight" in tensors
         if leaf in _FOREIGN:
             message = f"is quantized by {_FOREIGN[leaf]}, which Ferrule does not read"
             yield Finding("error", "config", name, message)
-        elif _SCALE.fullmatch(leaf) or (tensor.dtype is E8M0 and _HINT.search(leaf)):
+        elif (
+            _SCALE.fullmatch(leaf)
+            or is_comfy_scale
+            or (tensor.dtype is E8M0 and _HINT.search(leaf))
+        ):
             message = "is a scale with no quantized weight that it could belong to"
             yield Finding("error", "scale", name, message)
         elif may_be_codes and module and module in scales and not _HINT.search(leaf):

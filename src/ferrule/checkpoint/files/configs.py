@@ -43,7 +43,7 @@ def without_quantization(config: Json) -> Json:
 
 
 def _own(config: Json, path: Path) -> Json:
-    declared = next(filter(None, map(config.get, _KEYS)), {})
+    declared: object = next(filter(None, map(config.get, _KEYS)), {})
     if not isinstance(declared, dict):
         raise CheckpointError(f"quantization_config in {path} is not a JSON object")
     return declared

@@ -51,7 +51,7 @@ class Weight:
     global_scale: TensorInfo | None = None
     #: The calibrated scale of the module's input.
     input_scale: TensorInfo | None = None
-    #: Whether the last two divide values, or multiply them. Only global scales ever divide.
+    #: Whether the global scale divides values, or multiplies them.
     divides: bool = False
     #: Whether its unquantized form has the last two axes swapped.
     transposed: bool = False
@@ -88,6 +88,11 @@ class Weight:
     def has_values(self) -> bool:
         """Whether the kernels can read it."""
         return self.format is not None or self.data.dtype in FLOAT_TYPES
+
+    @property
+    def input_divides(self) -> bool:
+        """The input's scale goes the way of the global scale, and without one it multiplies."""
+        return self.divides and self.format is not None and self.format.has_tensor_scale
 
     @property
     def count(self) -> int:

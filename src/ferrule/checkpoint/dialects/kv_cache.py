@@ -1,0 +1,95 @@
+"""The scales of a quantized KV cache. Every dialect stores a number that multiplies the codes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from ferrule.checkpoint.dialects import DEFAULT_DIALECT
+from ferrule.checkpoint.dialects.base import Dialect
+from ferrule.checkpoint.dialects.model import Model
+from ferrule.checkpoint.dialects.modelopt import ModelOpt
+from ferrule.checkpoint.files.companions import MODELOPT_CONFIG
+from ferrule.checkpoint.files.json_io import Json
+from ferrule.checkpoint.model.weight import Weight
+
+# On the attention module, on one of its projections as in ModelOpt, or as Mistral names it.
+_SCALE = re.compile(
+    r"(?P<attention>.*?)\.(?:(?:[qkv]|qkv)_proj\.)?"
+    r"(?P<kind>[qkv]|kv)(?P<tail>_scale|_fake_quantizer\.qscale_act)"
+)
+# With these, a scale alone does not say what the cache holds.
+_OFFSETS = (".k_bias", ".v_bias", ".k_zero_point", ".v_zero_point")
+_FP8 = {"num_bits": 8, "type": "float", "dynamic": False}
+
+
+class CacheScale(NamedTuple):
+    weight: Weight
+    attention: str
+    #: "k", "v" or "q", or "kv" for one that serves both.
+    kind: str
+
+
+def is_declared(model: Model) -> bool:
+    """Whether the config quantizes the cache with stored scales."""
+    scheme = _scheme(model)
+    return bool(scheme) and not (isinstance(scheme, dict) and scheme.get("dynamic"))
+
+
+def scales(model: Model) -> Iterator[CacheScale]:
+    """Models also have learned vectors of such names, so an undeclared scale must be one number."""
+    if model.dialect is None:
+        return
+    may_be_many = is_declared(model)
+    for name, weight in model.weights.items():
+        match = "scale" in name and _SCALE.fullmatch(name)
+        if match and (weight.count == 1 or may_be_many):
+            yield CacheScale(weight, match["attention"], match["kind"])
+
+
+def renamed(weight: Weight, model: Model, dialect: Dialect) -> Weight:
+    """A plain tensor as `dialect` stores it, which is as it was unless it is such a scale."""
+    match = weight.count == 1 and _SCALE.fullmatch(weight.name)
+    if not match or match["tail"] != "_scale" or model.dialect in (None, dialect):
+        return weight
+    module, kind = match["attention"], match["kind"]
+    projection = f"{module}.{kind}_proj"
+    if isinstance(dialect, ModelOpt) and kind != "q" and f"{projection}.weight" in model.weights:
+        module = projection
+    data = replace(weight.data, name=f"{module}.{kind}_scale", shape=dialect.scalar_shape)
+    return replace(weight, data=data)
+
+
+def declare(model: Model, dialect: Dialect, config: Json, side_files: dict[str, Json]) -> list[str]:
+    """Adds the source's cache to the configs of a result in `dialect`, or returns a warning."""
+    scheme = _scheme(model)
+    if not scheme:
+        return []
+    if dialect is model.dialect and dialect.name == DEFAULT_DIALECT:
+        config["kv_cache_scheme"] = scheme
+    elif _is_plain_fp8(model) and dialect.name == DEFAULT_DIALECT:
+        config["kv_cache_scheme"] = {**_FP8, "strategy": "tensor", "symmetric": True}
+    elif _is_plain_fp8(model) and isinstance(dialect, ModelOpt):
+        config["kv_cache_scheme"] = dict(_FP8)
+        side_files[MODELOPT_CONFIG]["quantization"]["kv_cache_quant_algo"] = "FP8"
+    else:
+        return ["the KV cache's scales are copied, but the new config does not use them"]
+    return []
+
+
+def _scheme(model: Model) -> object:
+    config = model.source.quantization
+    return config.get("kv_cache_scheme") or config.get("kv_cache_quant_algo")
+
+
+def _is_plain_fp8(model: Model) -> bool:
+    """Whether the cache is FP8 with one scale for each layer's keys, and one for its values."""
+    scheme = _scheme(model)
+    if isinstance(scheme, dict):
+        is_fp8 = _FP8.items() <= {"dynamic": False, **scheme}.items()
+    else:
+        is_fp8 = str(scheme).upper() == "FP8"
+    has_offsets = any(name.endswith(_OFFSETS) for name in model.weights)
+    return is_fp8 and not has_offsets and all(scale.weight.count == 1 for scale in scales(model))
