@@ -99,6 +99,19 @@ def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
 
+def without_history(files):
+    """`contents`, less the record of the jobs and sources that made them."""
+    found = {}
+    for name, content in files.items():
+        if name.endswith(".safetensors"):
+            base = 8 + int.from_bytes(content[:8], "little")
+            header = json.loads(content[8:base])
+            header["__metadata__"].pop("ferrule", None)
+            content = file_bytes(header, content[base:])
+        found[name] = content.partition(b"\n\n## How this")[0] if name == "README.md" else content
+    return found
+
+
 def unpack(packed):
     codes = np.stack([packed & 15, packed >> 4], axis=-1).reshape(*packed.shape[:-1], -1)
     return codes.view(ml_dtypes.float4_e2m1fn).astype(np.float32)

@@ -25,6 +25,7 @@ from tests.checkpoint.support import (
     load,
     noise,
     save,
+    without_history,
 )
 
 CT = "compressed-tensors"
@@ -177,7 +178,7 @@ def test_fp8_goes_to_another_dialect_and_back_byte_for_byte(tmp_path, out, recip
     assert after[Q].tobytes() == before[Q].tobytes()
     assert after[f"{Q}_scale_inv"].tobytes() == before[f"{Q}_scale"].tobytes()
     assert entry_of(report, Q).changed == 0
-    assert contents(tmp_path / "back") == contents(source)
+    assert without_history(contents(tmp_path / "back")) == without_history(contents(source))
 
 
 @pytest.mark.parametrize(
@@ -278,7 +279,7 @@ def test_gpt_oss_experts_are_transposed_and_come_back_exactly(
     assert written[f"{EXPERTS}_scales"].shape == (shape[0], shape[2], 2)
     np.testing.assert_array_equal(decode(written, EXPERTS), experts)
     np.testing.assert_array_equal(load(tmp_path / "back")[EXPERTS], experts)
-    assert contents(tmp_path / "same") == contents(out)
+    assert without_history(contents(tmp_path / "same")) == without_history(contents(out))
     assert checkpoint.check(out, source).findings == ()
     with pytest.raises(CheckpointError, match="holds only single matrices"):
         checkpoint.convert(out, tmp_path / "other", "fp8")

@@ -28,6 +28,7 @@ from tests.checkpoint.support import (
     noise,
     save,
     snr,
+    without_history,
 )
 from tests.support import need
 
@@ -113,7 +114,8 @@ def test_the_size_of_the_working_buffer_changes_no_byte(tmp_path, monkeypatch, r
     checkpoint.dequantize(tmp_path / "cut", tmp_path / "cut plain")
 
     assert contents(tmp_path / "cut") == contents(tmp_path / "whole")
-    assert contents(tmp_path / "cut plain") == contents(tmp_path / "whole plain")
+    cut, whole = (contents(tmp_path / name) for name in ("cut plain", "whole plain"))
+    assert without_history(cut) == without_history(whole)
 
 
 @pytest.mark.parametrize("dtype", [BF16, np.float16, np.float32])

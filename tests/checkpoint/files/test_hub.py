@@ -11,7 +11,7 @@ import pytest
 
 from ferrule import checkpoint
 from tests.checkpoint.files.mock_hub import MODEL, Hub
-from tests.checkpoint.support import LLAMA, Q, contents, noise, save
+from tests.checkpoint.support import LLAMA, Q, contents, noise, save, without_history
 
 COMPANIONS = {
     "tokenizer.json": b"{}",
@@ -28,12 +28,18 @@ class User:
         self.folder, self.hub, self.out = folder, hub, folder / "out"
         self.repository = folder / "home/hub/models--someone--tiny"
 
+    def result(self):
+        files = without_history(contents(self.out))
+        front = b"---\nbase_model: someone/tiny\nbase_model_relation: quantized\n---\n"
+        assert files["README.md"].startswith(front)
+        return {**files, "README.md": files["README.md"].removeprefix(front)}
+
     def push(self, seed, reference="main"):
         """Publishes a version, and returns its commit and what it quantizes to."""
         source = save(self.folder / f"{seed}", {Q: noise(32, 32, seed=seed)}, LLAMA)
         commit = self.hub.push({**contents(source), **COMPANIONS, **OTHER_WEIGHTS}, reference)
         checkpoint.quantize(source, self.folder / f"{seed}.fp8", "fp8")
-        return commit, {**contents(self.folder / f"{seed}.fp8"), **COMPANIONS}
+        return commit, {**without_history(contents(self.folder / f"{seed}.fp8")), **COMPANIONS}
 
     def python(self, *arguments, **variables):
         env = {
@@ -72,7 +78,7 @@ def test_a_branch_is_followed_and_a_fresh_cache_needs_no_client(user):
 
     report = user.quantize()
 
-    assert contents(user.out) == first
+    assert user.result() == first
     assert not any(path.is_symlink() for path in user.out.iterdir())
     assert report["warnings"] == ["not copied, as they are other weights: onnx/, pytorch_model.bin"]
     assert not any(
@@ -82,13 +88,13 @@ def test_a_branch_is_followed_and_a_fresh_cache_needs_no_client(user):
     _, second = user.push(2)
     user.wait_a_day()
     user.quantize()
-    assert contents(user.out) == second
+    assert user.result() == second
 
     if not (user.repository / "trees").exists():
         pytest.skip("this huggingface_hub keeps no list of a repository's files")
     for name, expected in ((MODEL, second), (f"{MODEL}@{commit}", first)):
         assert user.quantize(name)["warnings"] == report["warnings"]
-        assert (contents(user.out), user.imported_client) == (expected, False)
+        assert (user.result(), user.imported_client) == (expected, False)
 
 
 def test_a_pull_request_is_a_revision(user):
@@ -97,7 +103,7 @@ def test_a_pull_request_is_a_revision(user):
 
     user.quantize(f"{MODEL}@refs/pr/1")
 
-    assert contents(user.out) == proposed
+    assert user.result() == proposed
 
 
 def test_a_cache_that_a_loader_filled_is_completed_or_called_partial(user):
@@ -110,7 +116,7 @@ def test_a_cache_that_a_loader_filled_is_completed_or_called_partial(user):
     assert not user.hub.requests
 
     user.quantize()
-    assert contents(user.out) == expected
+    assert user.result() == expected
 
 
 def test_in_an_outage_the_cache_serves_and_what_it_lacks_is_named(user):
@@ -120,7 +126,7 @@ def test_in_an_outage_the_cache_serves_and_what_it_lacks_is_named(user):
     user.hub.state = "down"
 
     assert "may be out of date" in user.quantize()["warnings"][0]
-    assert contents(user.out) == expected
+    assert user.result() == expected
 
     if not (user.repository / "trees").exists():
         pytest.skip("this huggingface_hub keeps no list of a repository's files")

@@ -18,6 +18,7 @@ from tests.checkpoint.support import (
     noise,
     save,
     save_file,
+    without_history,
 )
 
 INDEX = "model.safetensors.index.json"
@@ -36,7 +37,7 @@ def expected(tmp_path, source):
 
 def converted(source, out):
     checkpoint.quantize(source, out, "nvfp4")
-    return contents(out)
+    return without_history(contents(out))
 
 
 def test_a_hub_cache_of_links_is_read_by_path(tmp_path, source):
@@ -84,7 +85,7 @@ def test_the_shards_outrank_a_stale_index(tmp_path, source, expected, staleness)
 
     report = checkpoint.quantize(source, tmp_path / "out", "nvfp4")
 
-    assert contents(tmp_path / "out") == expected
+    assert without_history(contents(tmp_path / "out")) == expected
     assert any("stale" in warning for warning in report.warnings) == (staleness in stale)
 
 

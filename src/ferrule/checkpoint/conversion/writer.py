@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import itertools
+import json
 import os
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,8 +13,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ferrule.checkpoint.conversion import provenance
 from ferrule.checkpoint.conversion.plan import Plan
 from ferrule.checkpoint.conversion.steps import Step, amax_tasks, writing_tasks
+from ferrule.checkpoint.files.card import CARD
 from ferrule.checkpoint.files.io import copy, reporting
 from ferrule.checkpoint.files.json_io import Json, encode_object
 from ferrule.checkpoint.files.safetensors import Shard, lay_out
@@ -53,7 +56,9 @@ class Writer:
         self, plan: Plan, staging: Staging, coordinator: Coordinator, progress: Progress | None
     ) -> None:
         self._plan, self._staging, self._coordinator = plan, staging, coordinator
-        self._outputs = _outputs(plan)
+        # Ranks may know the source by different names, and their headers must be the same.
+        self._history = coordinator.gather(provenance.history(plan))[0]
+        self._outputs = _outputs(plan, json.dumps(self._history))
         self._workers = Workers(
             coordinator, sum(output.elements for output in self._outputs), progress
         )
@@ -77,7 +82,8 @@ class Writer:
         }
         coordinator.agree(facts)
         names = file_names(self._plan)
-        job = _digest(facts, self._plan.documents, [source.stamps[s.path] for s in source.shards])
+        stamps = [source.stamps[shard.path] for shard in source.shards]
+        job = _digest(facts, self._plan.documents, stamps, self._history)
         with staging.held(job, names) if coordinator.rank == 0 else contextlib.nullcontext():
             token, records = coordinator.gather(self._prepare() if coordinator.rank == 0 else None)[
                 0
@@ -154,6 +160,10 @@ class Writer:
             with reporting("write", folder / name):
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
             copy(plan.model.source.folder / name, folder / name)
+        if CARD in plan.companions.wanted:
+            with reporting("write", folder / CARD):
+                original = (folder / CARD).read_bytes()
+                (folder / CARD).write_bytes(provenance.model_card(original, self._history))
         for file_name, document in {**_index(self._outputs), **plan.documents}.items():
             with reporting("write", folder / file_name):
                 (folder / file_name).write_bytes(encode_object(document))
@@ -176,7 +186,7 @@ def _index(outputs: list[_Output]) -> dict[str, Json]:
     return {INDEX: {"metadata": {"total_size": size}, "weight_map": dict(sorted(files.items()))}}
 
 
-def _outputs(plan: Plan) -> list[_Output]:
+def _outputs(plan: Plan, history: str) -> list[_Output]:
     """A shard for each of the source's, with all tensors of a weight where its values were."""
     steps: dict[Path, list[Step]] = defaultdict(list)
     for step in sorted(plan.steps, key=lambda step: step.source.data.offset):
@@ -185,6 +195,7 @@ def _outputs(plan: Plan) -> list[_Output]:
     outputs = []
     for number, shard in enumerate(shards, 1):
         metadata = {key: text for key, text in shard.metadata.items() if key not in _STALE_METADATA}
+        metadata[provenance.KEY] = history
         name = shard_name(number, len(shards))
         outputs.append(_Output(name, steps[shard.path], {"format": "pt", **metadata}))
     return outputs
