@@ -259,3 +259,19 @@ def test_the_page_has_a_heat_map_and_shows_names_as_text(tmp_path):
     assert len(colours) == 5
     assert "hsl(0 " in colours[K]
     assert "hsl(0 " not in colours[Q]
+
+
+def test_integers_that_were_cast_to_floats_differ_from_the_original(tmp_path):
+    ids = np.arange(25000, 26024)
+    original = save(tmp_path / "original", {"position_ids": ids})
+    cast = save(tmp_path / "cast", {"position_ids": ids.astype(np.float16)})
+    (finding,) = checkpoint.check(cast, against=original).findings
+    assert "differs from the original in 960 of its values" in finding.message
+
+
+def test_an_infinity_that_only_the_original_has_is_found(tmp_path):
+    weight = noise(32, 32)
+    checkpoint.quantize(save(tmp_path / "finite", {UP: weight}), tmp_path / "out", "fp8")
+    weight[3, 4] = np.inf
+    report = checkpoint.check(tmp_path / "out", against=save(tmp_path / "original", {UP: weight}))
+    assert "at [3, 4], unlike the original" in report.findings[0].message

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ferrule import CheckpointError, Code, checkpoint
-from tests.checkpoint.support import LLAMA, UP, Q, contents, noise, save
+from tests.checkpoint.support import LLAMA, UP, Q, contents, layer, noise, save
 from tests.support import run_python
 
 SECOND = "model-00002-of-00002.safetensors"
@@ -151,3 +151,11 @@ def test_a_job_outlives_the_main_thread(tmp_path):
     )
 
     assert checkpoint.check(tmp_path / "out", tmp_path / "source").ok
+
+
+def test_a_tokenizer_that_arrives_during_the_job_is_not_left_out(tmp_path):
+    source = save(tmp_path / "source", layer(), LLAMA)
+    with pytest.raises(CheckpointError, match=r"tokenizer\.json appeared during the job"):
+        checkpoint.quantize(
+            source, tmp_path / "out", "fp8", progress=lambda *_: (source / "tokenizer.json").touch()
+        )

@@ -17,6 +17,7 @@ from tests.support import run_python
 def source(tmp_path):
     folder = save(tmp_path / "source", {Q: noise(32, 32), UP: noise(64, 32)}, LLAMA, shards=2)
     write(folder, {"tokenizer.json": b"{}", "1_Pooling/config.json": b"{ }"})
+    write(folder, {"modules.json": b"[]"})
     return folder
 
 
@@ -128,6 +129,7 @@ def test_a_training_folder_keeps_all_but_its_checkpoint(tmp_path, source, out):
     assert report.warnings == planned.warnings
     assert [w.rpartition(": ")[2] for w in report.warnings] == [
         "README.md",
+        "chat_template.jinja, tokenizer.model",
         "generation_config.json",
     ]
 
@@ -175,7 +177,9 @@ def test_a_destination_that_appears_during_the_job_loses_nothing(source, out, na
     expected = result_of(source)
 
     def progress(done, total):
-        write(out, {name: b"mine"})
+        checkpoint.quantize(source, out, "mxfp8")
+
+    write(out, {name: b"mine"})
 
     if name == "train.log":
         checkpoint.quantize(source, out, "nvfp4", progress=progress)
@@ -184,3 +188,31 @@ def test_a_destination_that_appears_during_the_job_loses_nothing(source, out, na
         with pytest.raises(CheckpointError, match="already exists"):
             checkpoint.quantize(source, out, "nvfp4", progress=progress)
         assert contents(out) == {name: b"mine"}
+
+
+def test_a_template_alone_does_not_displace_a_tokenizer(source, out):
+    (source / "tokenizer.json").unlink()
+    write(source, {"chat_template.jinja": b"new"})
+    checkpoint.quantize(source, out, "fp8")
+    mine = {"tokenizer.json": b"mine", "tokenizer_config.json": b"mine", "vocab.txt": b"mine"}
+    write(out, mine)
+    checkpoint.quantize(source, out, "nvfp4", overwrite=True)
+    assert mine.items() <= contents(out).items()
+
+
+@pytest.mark.parametrize("name", ["2024_eval/results.json", "01_run/log.txt", "1_Run/log.txt"])
+def test_a_numbered_folder_is_the_users_unless_it_is_a_stage(source, out, name):
+    (source / "modules.json").unlink()
+    write(source, {name: b"the source's"})
+    write(out, {name: b"mine"})
+    checkpoint.quantize(source, out, "fp8", overwrite=True)
+    assert contents(out)[name] == b"mine"
+
+
+@pytest.mark.parametrize("weights", ["weights.safetensors", "pytorch_model.bin"])
+def test_a_config_is_not_taken_from_weights_that_stay(source, out, weights):
+    mine = {weights: b"mine", "config.json": json.dumps(LLAMA).encode()}
+    write(out, mine)
+    with pytest.raises(CheckpointError, match=f"belongs to {weights}|it holds none"):
+        checkpoint.quantize(source, out, "fp8", overwrite=True)
+    assert contents(out) == mine

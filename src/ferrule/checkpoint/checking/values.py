@@ -199,7 +199,7 @@ def _value_fault(
     position = first_nonfinite(shown if weight.format else np.nan_to_num(shown, nan=np.nan))
     if position is not None:
         return "values", weight.name, describe(weight, tile, shown, position)
-    if reference is None or weight.format:
+    if reference is None:
         return None
     differs = (
         (np.isinf(values) | np.isinf(reference)) & (values != reference) & ~np.isnan(reference)
@@ -238,7 +238,7 @@ def _judge(
     if scale and is_huge and (partner is None or stats.snr_db < 0):
         message = f"looks inverted: it makes values of {weight.name} as large as {largest:.3g}"
         return Finding("error", "scale", scale.name, message)
-    if stats.changed and other_dtypes.is_exact(weight):
+    if stats.changed and any(map(other_dtypes.is_exact, (weight, partner or weight))):
         unit = "bytes" if other_dtypes.is_packed(weight) else "values"
         message = f"differs from the original in {stats.changed:,} of its {unit}"
         return Finding("error", "original", weight.name, message)

@@ -31,13 +31,14 @@ _TOKENIZER = re.compile(
     r"|(vocab|merges)\.txt|chat_template\.(json|jinja)|[\w.]+\.tiktoken|(source|target)\.spm"
     r"|(tokenizer|spiece|spm|tiktoken|sentencepiece(\.bpe)?)\.model(\.v\d+)?"
 )
+_TOKENIZER_SETTINGS = re.compile(r"(\w+_(config|tokens|map)|normalizer|chat_template)\..*")
 _SETTINGS = re.compile(
     r"(generation|(video_)?preprocessor|processor|adapter|sentence_bert)_config\.json"
     r"|(config|modules|config_sentence_transformers)\.json"
     r"|(modeling|configuration|tokenization|(image_)?processing)_\w+\.py"
 )
 # The further stages of a sentence-transformers model, such as 2_Dense.
-_STAGE = re.compile(r"\d+_\w+")
+_STAGE = re.compile(r"\d\d?_[A-Z][A-Za-z]+")
 
 
 @dataclass
@@ -115,6 +116,11 @@ def is_needed(name: Path) -> bool:
 
 def is_tokenizer(name: Path) -> bool:
     return bool(_TOKENIZER.fullmatch(str(name)))
+
+
+def is_vocabulary(name: Path) -> bool:
+    """Whether it holds a tokenizer's tokens, and not just its settings or its template."""
+    return is_tokenizer(name) and not _TOKENIZER_SETTINGS.fullmatch(name.name)
 
 
 def is_for_loaders(name: Path) -> bool:

@@ -16,6 +16,7 @@ from ferrule.checkpoint.files.io import code_of
 from ferrule.checkpoint.files.shards import find_shards
 from ferrule.checkpoint.findings import listed
 from ferrule.core.errors import CheckpointError, Code
+from ferrule.core.forking import outrank_logging
 
 _ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w\S*)?", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -57,6 +58,7 @@ def fetch(text: str) -> Snapshot:
     # Importing the hub's client and asking the server take longer than a small model's whole job.
     if cached and cached.names and not cached.missing and _is_fresh(reference):
         return cached
+    outrank_logging()
     try:
         names = _list(model, revision)
     except Exception as error:  # The client's errors differ between its versions and transports.

@@ -9,17 +9,20 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
+from ferrule.checkpoint.files.card import CARD, is_unedited
 from ferrule.checkpoint.files.companions import (
     CONFIG,
     MODELOPT_CONFIG,
     is_for_loaders,
     is_tokenizer,
+    is_vocabulary,
 )
 from ferrule.checkpoint.files.json_io import read_object
 from ferrule.checkpoint.files.shards import INDEX, NUMBERED, SINGLE, read_index
 from ferrule.checkpoint.findings import listed
 from ferrule.core.errors import CheckpointError, Code
 
+_STAGES = Path("modules.json")
 _MODEL_KEYS = ("model_type", "architectures", "quantization_config")
 
 
@@ -36,25 +39,33 @@ class Replacement(NamedTuple):
 def plan_replacement(folder: Path, incoming: Collection[Path], source: Path) -> Replacement:
     """`incoming` are the result's files, whose companions are copies of those in `source`."""
     present = [Path(path.name) for path in folder.iterdir() if not path.is_dir()]
-    removed = _weights(folder, present)
+    weights = _weights(folder, present)
+    removed, other_weights = {*weights}, [n for n in present if _is_weights(n) and n not in weights]
     if Path(CONFIG) in present and not (removed or _is_model_config(folder / CONFIG)):
         raise _in_the_way(folder / CONFIG, "is not a model's config")
+    if Path(CONFIG) in present and other_weights and not weights:
+        raise _in_the_way(folder / CONFIG, f"belongs to {other_weights[0]}, which would stay")
     removed |= {name for name in present if str(name) in (CONFIG, MODELOPT_CONFIG)}
     # Loaders would mix the files of two tokenizers.
-    if any(map(is_tokenizer, incoming)):
+    if any(map(is_vocabulary, incoming)):
         removed |= {*filter(is_tokenizer, present)}
     skipped = []
     for name in incoming:
         _require_place(folder, name)
         if name not in removed and os.path.lexists(folder / name):
-            if is_for_loaders(name):
+            # Only modules.json makes a folder such as 2_Dense a part of the model.
+            is_part = is_for_loaders(name) and (not name.parent.name or _STAGES in incoming)
+            if is_part or (name == CARD and _is_old_card(folder, source)):
                 removed.add(name)
             else:
                 skipped.append(name)
     warnings = []
     if unlike := [name for name in skipped if not _is_copy(folder / name, source / name)]:
         warnings.append(f"not copied, as the destination has its own: {listed(unlike)}")
-    if stale := [name for name in present if is_for_loaders(name) and name not in removed]:
+    if lost := sorted(removed - weights - {*incoming, Path(MODELOPT_CONFIG)}):
+        warnings.append(f"deleted with the old checkpoint, and not replaced: {listed(lost)}")
+    stale = [name for name in present if is_for_loaders(name) and name not in removed]
+    if stale := [*stale, *other_weights]:
         warnings.append(
             f"left in the destination, where loaders may take them for this model's: "
             f"{listed(stale)}"
@@ -78,11 +89,23 @@ def _weights(folder: Path, present: list[Path]) -> set[Path]:
     return {*filter(is_own, present)}
 
 
+def _is_weights(name: Path) -> bool:
+    """Whether a loader may read it in place of the model's weights, or with them."""
+    if name.name.startswith("adapter_"):
+        return False
+    return name.suffix == ".safetensors" or name.match("pytorch_model*.bin")
+
+
 def _is_model_config(path: Path) -> bool:
     try:
         return path.is_file() and not read_object(path).keys().isdisjoint(_MODEL_KEYS)
     except CheckpointError:
         return False
+
+
+def _is_old_card(folder: Path, source: Path) -> bool:
+    """Whether an earlier job left the card, which would now tell of the wrong recipe."""
+    return is_unedited(folder / CARD) or _is_copy(folder / CARD, source / CARD)
 
 
 def _is_copy(path: Path, original: Path) -> bool:

@@ -81,6 +81,11 @@ class Source:
         for path, stamp in stamps.items():
             with reporting("read", path):
                 stamp.require(path)
+        # A trainer saves the tokenizer after the weights.
+        added = self.companions().wanted.keys() - wanted.keys() if others else ()
+        for name in filter(companions.is_for_loaders, added):
+            message = f"{self.folder / name} appeared during the job; run it again"
+            raise CheckpointError(message, code=Code.ABORTED)
 
 
 def open_source(location: Location) -> Source:
