@@ -57,6 +57,17 @@ def test_torch_loads_tensors_and_states_as_weights():
     assert_whole(torch.load(make.HERE / "tensors.pt", weights_only=True), torch.from_numpy(X))
 
 
+def test_a_new_process_finds_every_public_name_where_old_pickles_look():
+    source = f"""
+        import json, pickle
+        for public, module in json.load(open({str(make.HERE / "modules.json")!r})).items():
+            package, _, name = public.rpartition(".")
+            found = [pickle.loads(f"c{{m}}\\n{{name}}\\n.".encode()) for m in (module, package)]
+            assert found[0] is found[1], public
+    """
+    run_python(source)
+
+
 def test_torch_loads_recipes():
     assert torch.load(make.HERE / "recipes.pt", weights_only=False) == make.descriptions()
 
@@ -115,7 +126,10 @@ def test_a_library_built_against_its_header_loads(tmp_path):
 
 def everything():
     state = make.DELAYED.update(make.DELAYED.init(), 0.5)
-    return {"tensors": make.tensors(X), "state": state, "kernel": COPY, **make.descriptions()}
+    saved = {"tensors": make.tensors(X), "state": state, "kernel": COPY}
+    return {**saved, "function": ferrule.fake_quantize, **make.descriptions()}
+        "function": ferrule.fake_quantize
+    }
 
 
 def test_new_pickles_name_only_public_modules_and_open():

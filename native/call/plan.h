@@ -16,7 +16,7 @@
 
 namespace ferrule::call {
 
-// The limits of ferrule/core/signature.py, which the parser enforces.
+// The limits of signature/syntax.py, which the parser enforces.
 inline constexpr int kMaxRank = 8;
 inline constexpr int kMaxNames = 32;
 inline constexpr int kMaxNesting = 16;

@@ -3,6 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
+from ferrule.core import saving as _saving
 from ferrule.core import version as _version
 from ferrule.core.devices import Backend, Device, backend, device
 from ferrule.core.dtypes import DType, dtype
@@ -101,6 +102,10 @@ _LAZY: dict[str, str] = {
     "load": "ferrule.sources.library.loading",
     "to": "ferrule.frameworks.exchange",
 }
+
+_saving.answer_for(__name__, "quant.form", "quant.linear", "quant.quantizing")
+_saving.answer_for(__name__, "kernels.cpp", "kernels.iree", "kernels.library")
+_saving.answer_for(__name__, "kernels.tilelang", "kernels.triton")
 
 
 def _import_lazily(name: str) -> _typing.Any:

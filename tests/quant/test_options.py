@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import pickle
 import re
+import typing
 
 import numpy as np
 import pytest
@@ -179,3 +180,20 @@ REFUSALS = [
 def test_nonsense_is_refused(call, kind, words):
     with pytest.raises(kind, match=re.escape(words)):
         call()
+
+
+@dataclasses.dataclass(frozen=True)
+class Noted(MX):
+    note: str = ""
+
+
+def test_a_subclass_keeps_its_fields_and_quantizes_as_its_base():
+    recipe = Noted("e2m1", np.str_("floor"), "mine")
+    assert copy.deepcopy(recipe) == pickle.loads(pickle.dumps(recipe)) == recipe
+    assert copy.deepcopy(recipe).note == "mine" and type(recipe.rule) is str
+    assert ferrule.quantize(np.ones(32, np.float32), recipe).recipe == MX("e2m1", "floor")
+
+
+@pytest.mark.parametrize("cls", [MX, Current, ferrule.Quantized, ferrule.recipes.DelayedState])
+def test_type_hints_resolve(cls):
+    assert {field.name for field in dataclasses.fields(cls)} <= typing.get_type_hints(cls).keys()

@@ -291,3 +291,16 @@ def test_from_parts_takes_bytes_under_torch_compile():
         return ferrule.Quantized.from_parts(data, scale, "mxfp4").dequantize()
 
     assert torch.equal(values(q.data.view(torch.uint8), q.scale.view(torch.uint8)), q.dequantize())
+
+
+class Floored(recipes.MX):
+    def __init__(self):
+        super().__init__("e2m1", "floor")
+
+
+def test_torch_compile_takes_a_subclass_and_numpy_integers():
+    def run(x, recipe, axis):
+        return ferrule.quantize(x, recipe, flatten_axis=axis).dequantize()
+
+    found = need("torch").compile(run, backend="eager")(put(X, "torch"), Floored(), np.int64(1))
+    assert_same_values(found, run(X, recipes.MX("e2m1", "floor"), 1))

@@ -1,10 +1,12 @@
 """Quantized safetensors checkpoints, streamed: written, converted, checked and read."""
 
+from ferrule.checkpoint import checking as _checking
 from ferrule.checkpoint.checking.values import check
 from ferrule.checkpoint.conversion.jobs import convert, dequantize, quantize
 from ferrule.checkpoint.findings import CheckedTensor, Finding
 from ferrule.checkpoint.reader import Checkpoint, open
 from ferrule.checkpoint.reports import CheckReport, Report, TensorReport
+from ferrule.core import saving as _saving
 
 __all__ = [
     "CheckReport",
@@ -19,3 +21,6 @@ __all__ = [
     "open",
     "quantize",
 ]
+
+_saving.answer_for(__name__, "jobs")
+vars(_checking)["check"] = check  # Where version 1's pickles look for it.

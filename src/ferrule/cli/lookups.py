@@ -9,10 +9,10 @@ from typing import Any
 
 import ferrule
 from ferrule.cli.terminal import print_json, print_table, say
-from ferrule.core import cpu
+from ferrule.core import cpu, frameworks
 from ferrule.core.dtypes import DTYPES, SYSTEMS, DType, spelling
 
-_FRAMEWORKS = ("numpy", "torch", "jax", "paddle")
+_FRAMEWORKS = frameworks.having("adapter")
 _COMPILERS = ("triton", "tilelang", "iree", "numba")
 _DISTRIBUTIONS = {"paddle": ("paddlepaddle", "paddlepaddle-gpu"), "iree": ("iree-base-runtime",)}
 # These use the dtype's own name.

@@ -10,6 +10,7 @@ import _imp
 import contextlib
 import functools
 import importlib
+import math
 import os
 import sys
 import threading
@@ -26,6 +27,7 @@ _LOCKS: Final[list[threading.RLock]] = []
 class _Fork(threading.local):
     def __init__(self) -> None:
         self.held = contextlib.ExitStack()
+        self.deadline = math.inf
 
 
 _FORK: Final = _Fork()
@@ -68,13 +70,14 @@ def _hold_other_threads(held: contextlib.ExitStack) -> bool:
 
 
 def _before_fork() -> None:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while not _hold_other_threads(_FORK.held) and time.monotonic() < deadline:
+    _FORK.deadline = min(_FORK.deadline, time.monotonic() + _PATIENCE_SECONDS)
+    while not _hold_other_threads(_FORK.held) and time.monotonic() < _FORK.deadline:
         _FORK.held.close()
         time.sleep(0.001)
 
 
 def _after_fork() -> None:
+    _FORK.deadline = math.inf
     _FORK.held.close()
 
 
@@ -86,7 +89,7 @@ def _register() -> None:
 
 @functools.cache
 def outrank_logging() -> None:
-    """For use before a framework's imports, which need a lock that logging's fork handler takes.
+    """For use before a package's imports, which need a lock that logging's fork handler takes.
 
     Handlers run newest first, so ours is registered again. Importing logging is slow.
     """

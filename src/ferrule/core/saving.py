@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, Final, TypeVar
 
@@ -20,10 +22,18 @@ def saved_in(module: str) -> Callable[[_T], _T]:
 
     def rename(definition: Any) -> Any:
         SAVED[definition] = f"{definition.__module__}.{definition.__qualname__}"
+        if isinstance(definition, type):  # Others would look its annotations up in the new module.
+            definition.__annotations__ = inspect.get_annotations(definition, eval_str=True)
         definition.__module__ = module
         return definition
 
     return rename
+
+
+def answer_for(package: str, *old_modules: str) -> None:
+    """Lets a public package stand in for modules under it that version 1's pickles name."""
+    for name in old_modules:
+        sys.modules[f"{package}.{name}"] = sys.modules[package]
 
 
 def check_version(state: Mapping[str, Any], what: str) -> None:

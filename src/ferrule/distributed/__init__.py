@@ -5,8 +5,11 @@ it is the name of an axis of `shard_map`, or a tuple of names. `timeout` is how 
 PyTorch rank waits for the others in each step.
 """
 
+from ferrule.core import saving as _saving
 from ferrule.distributed.gather import all_gather
 from ferrule.distributed.maxima import amax
 from ferrule.distributed.reduce import all_reduce, reduce_scatter
 
 __all__ = ["all_gather", "all_reduce", "amax", "reduce_scatter"]
+
+_saving.answer_for(__name__, "gathering", "reducing")

@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any, ClassVar, Final, Self
 
 from ferrule.core import frameworks
+from ferrule.core.errors import Error
 from ferrule.kernels.adapter import Tensor
 
 
@@ -60,6 +61,8 @@ def _tell(name: str, classes: Sequence[type]) -> None:
     try:
         for cls in classes:
             frameworks.load(name, "pytrees").register(cls)
+    except Error:
+        pass  # The version is too old, which the first call will say.
     except Exception as error:
         import logging
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any, Final
 
 from ferrule.core import frameworks
-from ferrule.core.errors import Code, Error, SignatureError, either
+from ferrule.core.errors import Code, Error, SignatureError
 from ferrule.core.forking import fork_safe_lock
 from ferrule.core.saving import saved_in
 from ferrule.core.tracing import traceable_namespace, traced_as_constant
@@ -111,7 +111,7 @@ def op_names(kernel: str, system: str = "ferrule") -> tuple[str, ...]:
 
 def _aliases_module(system: str) -> Any:
     if system not in frameworks.having("aliases"):
-        known = either(["ferrule", *frameworks.having("aliases")])
+        known = " and ".join(["ferrule", *frameworks.having("aliases")])
         raise Error(f"unknown system {system!r}; aliases are known for {known}")
     return frameworks.load(system, "aliases")
 

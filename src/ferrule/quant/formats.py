@@ -42,6 +42,8 @@ class Format(NamedTuple):
             return _NAMES[self]
         if self.scale is None:
             return f"{self.element} without scales"
+        if not self.has_blocks:
+            return f"{self.element} with one {self.scale} scale"
         rows, columns = (size or "all" for size in self.block)
         return f"{self.element} with {self.scale} scales per {rows}x{columns}"
 

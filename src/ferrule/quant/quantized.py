@@ -198,6 +198,7 @@ pytrees.register(Quantized)
 
 
 @never_rewritten
+@saving.saved_in("ferrule")
 def dequantize(q: Quantized, dtype: DTypeLike | None = None, *, out: Tensor = None) -> Tensor:
     """The values of `q`, in the shape of the original and by default in its type."""
     if not isinstance(q, Quantized):

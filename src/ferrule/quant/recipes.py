@@ -46,6 +46,8 @@ from ferrule.quant.scaling_modes import SCALING_MODES, scaling_modes_of
 _FP8: Final = (E4M3, E5M2)
 _ELEMENTS: Final = (*_FP8, E2M3, E3M2, E2M1)
 _LARGEST_BLOCK: Final = 1 << 16
+#: What a recipe derives from its options, in this version or the first.
+_NOT_SAVED: Final = ("_format", "_rule", "_key", "version")
 _Options = dict[str, Any]
 
 
@@ -72,25 +74,30 @@ class Recipe:
         for name, value in kept(_attributes(self._kind, *constant(self._options()))):
             object.__setattr__(self, name, value)
 
+    def _record_class(self) -> type[Recipe]:
+        """The class of Ferrule's own that this is, or that a user derived it from."""
+        return CLASSES[self._kind]
+
     def _options(self) -> tuple[Any, ...]:
-        return tuple([getattr(self, name) for name in self.__match_args__])
+        return tuple([getattr(self, name) for name in self._record_class().__match_args__])
 
     def __repr__(self) -> str:
         shown = []
         for name, value in _plain_options(self).items():
             if name == "element":
                 shown.append(repr(value))
-            elif value != getattr(type(self), name):
+            elif value != getattr(self._record_class(), name):
                 shown.append(f"{name}={value!r}")
         return f"{type(self).__name__}({', '.join(shown)})"
 
     def __getstate__(self) -> _Options:
-        return {"version": saving.VERSION, **_plain_options(self)}
+        own = {name: value for name, value in vars(self).items() if name not in _NOT_SAVED}
+        return {**own, **_plain_options(self), "version": saving.VERSION}
 
     def __setstate__(self, state: _Options) -> None:
         saving.check_version(state, type(self).__name__)
-        vars(self).update({name: state[name] for name in self.__match_args__ if name in state})
-        self.__post_init__()
+        vars(self).update({name: state[name] for name in state.keys() - _NOT_SAVED})
+        Recipe.__post_init__(self)
 
     @property
     def is_tensor_scaling(self) -> bool:
@@ -172,7 +179,7 @@ class Blockwise(Recipe):
     def _settle(options: _Options) -> tuple[Format, Rule]:
         rows, columns = options["block"] = _checked_block(options["block"])
         rule = _settle_float_scales("Blockwise", options)
-        name = choose("Blockwise: rule", options["rule"], ("amax", "search"))
+        name = options["rule"] = choose("Blockwise: rule", options["rule"], ("amax", "search"))
         if name == "search" and rule.pow2:
             raise Error("Blockwise: rule='search' chooses a scale's significand; pass pow2=False")
         format = Format(options["element"], (rows, columns or WHOLE), FLOAT32)
@@ -196,8 +203,8 @@ class MX(Recipe):
         rules = ["up", "floor", "threshold", "search"]
         if element in (E5M2, E3M2):
             rules.remove("threshold")  # It is compressed-tensors' rule, which has no such formats.
-        rule = Rule(choose(f"MX of {element}: rule", options["rule"], rules))
-        return Format(element, MX.block, E8M0), rule
+        options["rule"] = choose(f"MX of {element}: rule", options["rule"], rules)
+        return Format(element, MX.block, E8M0), Rule(options["rule"])
 
 
 @saving.saved_in("ferrule.recipes")
@@ -215,8 +222,8 @@ class NVFP4(_FromAmax):
     @staticmethod
     def _settle(options: _Options) -> tuple[Format, Rule]:
         block = options["block"] = choose("NVFP4: block", options["block"], ((1, 16), (16, 16)))
-        rule = Rule(choose("NVFP4: rule", options["rule"], ("amax", "search")))
-        return Format(E2M1, block, E4M3, has_tensor_scale=True), rule
+        options["rule"] = choose("NVFP4: rule", options["rule"], ("amax", "search"))
+        return Format(E2M1, block, E4M3, has_tensor_scale=True), Rule(options["rule"])
 
 
 @saving.saved_in("ferrule.recipes")
@@ -261,7 +268,7 @@ class Delayed(Recipe):
         """The state after a tensor with this maximum. A batch takes one maximum for each state."""
         self._check_state(state, "update")
         options = (self._format.element, self.margin, self.algo, self.hold_on_zero)
-        return delayed_update.update(delayed_update.DelayedUpdate(*options), state, amax)
+        return delayed_update.update(options, state, amax)
 
     def _check_state(self, state: object, caller: str) -> DelayedState:
         if not isinstance(state, DelayedState):
@@ -287,7 +294,7 @@ pytrees.register(*CLASSES.values())
 
 
 def _checked_block(block: object) -> tuple[int, int | None]:
-    if block == (1, None):
+    if isinstance(block, tuple) and block == (1, None):
         return 1, None
     is_pair = isinstance(block, tuple) and len(block) == 2
     sizes = [int(size) for size in block if is_integer(size)] if is_pair else []  # type: ignore[attr-defined]
@@ -324,7 +331,7 @@ def _attributes(kind: str, *values: object) -> str:
 
 
 def _plain_options(recipe: Recipe) -> _Options:
-    pairs = zip(recipe.__match_args__, recipe._options(), strict=True)
+    pairs = zip(recipe._record_class().__match_args__, recipe._options(), strict=True)
     return {name: value.name if isinstance(value, DType) else value for name, value in pairs}
 
 

@@ -129,7 +129,7 @@ def make_spec(
     tensor_scale_kind: str,
 ) -> QuantizedSpec:
     """Checks the options of one direction."""
-    format = recipe._format
+    format, recipe = recipe._format, recipe._record_class()(*recipe._options())
     storage = checked_storage(caller, format, recipes.label_of(recipe), layout, scale_layout, rank)
     axis = axis_from_end(caller, flatten_axis, rank)
     blocks_span_axes = format.has_blocks and storage.block[1] == WHOLE and axis != -1
@@ -138,6 +138,7 @@ def make_spec(
     return QuantizedSpec(recipe, storage, axis, rank, dtype, tensor_scale_kind)
 
 
+@saving.saved_in("ferrule")
 def scale_shape(
     shape: Sequence[int],
     recipe: Recipe | str,

@@ -48,6 +48,18 @@ def test_fake_quantize_runs_where_to_static_may_break_the_graph():
     assert_array_equal(y.numpy(), call(VALUES))
 
 
+def test_delayed_scaling_runs_without_full_graph():
+    recipe = ferrule.recipes.Delayed("e4m3", 4)
+
+    def step(x, state):
+        return recipe.update(state, ferrule.quantize(x, recipe, state=state).amax).multiplier
+
+    x = paddle.to_tensor(VALUES)
+    found = paddle.jit.to_static(step, full_graph=False, backend=None)(x, recipe.init(like=x))
+
+    assert_array_equal(found.numpy(), step(VALUES, recipe.init()))
+
+
 def test_the_first_use_of_ferrule_may_be_inside_to_static(tmp_path):
     # to_static reads the source, so the function must lie in a file.
     (tmp_path / "first_use.py").write_text(

@@ -430,3 +430,12 @@ def test_the_operator_takes_dtensors(tmp_path):
     """)
 
     assert printed.splitlines()[-1] == "True [[2.0], [2.0]] [[2.0], [2.0]]"
+
+
+def test_a_kernel_registered_for_all_devices_is_not_skipped():
+    kernel = ferrule.kernel("everywhere::same(x: float32[n]) -> (y: float32[n])")
+    kernel.implement(lambda x, y: np.copyto(y, x))
+    kernel.register("torch")
+    assert kernel(torch.ones(1)).tolist() == [1]
+    torch.library.register_kernel("everywhere::same", None, lambda x: x * 100)
+    assert kernel(torch.ones(1)).tolist() == [100]

@@ -62,6 +62,11 @@ def has_registered_kernel(slots: frozenset[str]) -> bool:
     return registered is None or not slots.isdisjoint(registered)
 
 
+def forget_registered_kernels(slots: frozenset[str]) -> None:
+    """Takes Ferrule's own kernels off that list, so that one put in their place shows."""
+    getattr(torch.library, "_impls", set()).difference_update(slots)
+
+
 # Autograd.
 
 any_requires_grad: Final[Callable[..., bool]] = _private(

@@ -61,6 +61,8 @@ def untraced(
 ) -> Any:
     """`function(*options, *operands)` as one node of the graph. Dynamo traces this function."""
     leaves: list[Any] = []
+    # Dynamo sees a NumPy integer as an array.
+    options = tuple([int(o) if isinstance(o, np.ndarray) else o for o in options])
     skeleton = (_take_apart(options, leaves, False), _take_apart(operands, leaves, True))
     leaves = [from_numpy(v, operands[0]) if isinstance(v, np.ndarray) else v for v in leaves]
     results = _node(function.__module__, function.__name__, skeleton, *leaves)
@@ -98,8 +100,9 @@ def _take_apart(value: Any, leaves: list[Any], numbers_vary: bool) -> _Skeleton:
         return ("node", keep(type(value)), parts)
     # By its fields, so that a recipe may be made in the trace, and an equal one needs no new graph.
     if torch.compiler.is_dynamo_compiling() and hasattr(type(value), "__match_args__"):
-        fields = tuple([getattr(value, name) for name in type(value).__match_args__])
-        return ("record", keep(type(value)), _take_apart(fields, leaves, False))
+        cls = value._record_class() if hasattr(value, "_record_class") else type(value)
+        fields = tuple([getattr(value, name) for name in cls.__match_args__])
+        return ("record", keep(cls), _take_apart(fields, leaves, False))
     return ("object", keep(value))
 
 

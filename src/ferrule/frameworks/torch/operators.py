@@ -41,10 +41,11 @@ _OPERATORS: Final[dict[Kernel, tuple[Any, Any]]] = {}
 _SCALAR_TYPES: Final = {"int": "SymInt", "dtype": "str"}
 #: Where a program may add a kernel of its own, as `register_kernel` and `register_autocast` do.
 _OPEN_KEYS: Final = (
-    "BackendSelect",
+    *("BackendSelect", "ADInplaceOrView", "Autograd"),
+    *("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"),
     *(
         f"{kind}{device}"
-        for kind in ("", "Autocast")
+        for kind in ("", "Autocast", "Autograd")
         for device in ("CPU", "CUDA", "XPU", "PrivateUse1")
     ),
 )
@@ -139,6 +140,8 @@ def _check_resolved(kernel: Kernel, values: Sequence[Any]) -> None:
 
 def _shard_or(kernel: Kernel, unsharded: Callable[..., Any], keys: Any, *args: Any) -> Any:
     """Takes DTensors before their own dispatch does, which knows no rule for the operator."""
+    if keys.has(torch.DispatchKey.Negative) or keys.has(torch.DispatchKey.Conjugate):
+        check_arguments(kernel, args)  # The dispatcher will copy them.
     if not any(map(is_sharded, args)):
         return unsharded(keys, *args)
     from ferrule.frameworks.torch import sharding
@@ -172,6 +175,7 @@ def _define(kernel: Kernel) -> tuple[Any, Any]:
     OPEN_SLOTS[kernel] = frozenset(
         f"{namespace}/{spelling}/{key}" for spelling in spellings for key in _OPEN_KEYS
     )
+    compat.forget_registered_kernels(OPEN_SLOTS[kernel])
     return operator, library
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
+from ferrule.core import saving
 from ferrule.core.tracing import never_rewritten
 from ferrule.kernels.adapter import Tensor, TensorT, adapter_for
 from ferrule.kernels.kernel import Kernel
@@ -23,6 +24,7 @@ class Amax(Operation):
 
 
 @never_rewritten
+@saving.saved_in("ferrule")
 def amax(x: TensorT) -> TensorT:
     """The largest magnitude in `x` as float32[1]. It skips NaN, and is 0 if nothing is left."""
     largest: TensorT = adapter_for(x, "amax: x").untraced(_amax, (), (x,))

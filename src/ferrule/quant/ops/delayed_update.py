@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -42,15 +43,16 @@ class DelayedUpdate(Operation):
         return vars(self)
 
 
-def update(operation: DelayedUpdate, state: DelayedState, amax: float | Tensor) -> DelayedState:
+def update(options: tuple[Any, ...], state: DelayedState, amax: float | Tensor) -> DelayedState:
+    """`options` are the operation's fields, since Paddle's tracer cannot build a dataclass."""
     # NumPy's arrays and numbers follow the other argument into its framework.
     is_on_host = isinstance(amax, (int, float, np.ndarray, np.generic))
     like = state.multiplier if is_on_host else amax
-    return adapter_for(like, "update: amax").untraced(_update, (operation,), (like, state, amax))
+    return adapter_for(like, "update: amax").untraced(_update, (options,), (like, state, amax))
 
 
 def _update(
-    operation: DelayedUpdate, like: Tensor, state: DelayedState, amax: float | Tensor
+    options: tuple[Any, ...], like: Tensor, state: DelayedState, amax: float | Tensor
 ) -> DelayedState:
     adapter = adapter_for(like)
     multiplier = arrays.to_framework_of(like, state.multiplier, "update: state")
@@ -67,4 +69,4 @@ def _update(
                 f"for each state, but got {shape}"
             )
         maxima = adapter.reshape(maxima, wanted)
-    return DelayedState(*operation.kernel()(multiplier, history, maxima))
+    return DelayedState(*DelayedUpdate(*options).kernel()(multiplier, history, maxima))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ferrule.core import saving
 from ferrule.core.dtypes import DType
 from ferrule.core.errors import DeviceError, Error, ShapeError
 from ferrule.kernels.adapter import Tensor, TensorT, adapter_for
@@ -17,6 +18,7 @@ from ferrule.quant.recipes import Recipe, label_of, resolve
 from ferrule.quant.storage import as_matrix, storage_of
 
 
+@saving.saved_in("ferrule")
 def linear(
     x: TensorT,
     w: Tensor,

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, overload
 
-from ferrule.core import cpu
+from ferrule.core import cpu, saving
 from ferrule.core.dtypes import DType, DTypeLike
 from ferrule.core.errors import Error, ShapeError
 from ferrule.core.tracing import never_rewritten
@@ -148,6 +148,7 @@ def quantize(
 
 
 @never_rewritten
+@saving.saved_in("ferrule")
 def quantize(
     x: Tensor,
     recipe: Recipe | str,
@@ -178,6 +179,7 @@ def quantize(
 
 
 @never_rewritten
+@saving.saved_in("ferrule")
 def fake_quantize(
     x: TensorT,
     recipe: Recipe | str,
