@@ -128,8 +128,6 @@ def everything():
     state = make.DELAYED.update(make.DELAYED.init(), 0.5)
     saved = {"tensors": make.tensors(X), "state": state, "kernel": COPY}
     return {**saved, "function": ferrule.fake_quantize, **make.descriptions()}
-        "function": ferrule.fake_quantize
-    }
 
 
 def test_new_pickles_name_only_public_modules_and_open():

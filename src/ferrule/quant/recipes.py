@@ -13,7 +13,7 @@ import numpy as np
 from ferrule.core import saving
 from ferrule.core.dtypes import DType, DTypeLike
 from ferrule.core.errors import Error, ShapeError, either
-from ferrule.core.tracing import constant, keep, kept
+from ferrule.core.tracing import constant, keep, kept, never_rewritten
 from ferrule.frameworks import pytrees
 from ferrule.kernels.adapter import Tensor, adapter_for
 from ferrule.quant.delayed import DelayedState
@@ -76,7 +76,8 @@ class Recipe:
 
     def _record_class(self) -> type[Recipe]:
         """The class of Ferrule's own that this is, or that a user derived it from."""
-        return CLASSES[self._kind]
+        own: type[Recipe] = CLASSES[self._kind]
+        return own
 
     def _options(self) -> tuple[Any, ...]:
         return tuple([getattr(self, name) for name in self._record_class().__match_args__])
@@ -121,6 +122,7 @@ class Recipe:
 
 
 class _FromAmax(Recipe):
+    @never_rewritten
     def tensor_scale(self, amax: float | Tensor) -> tuple[Tensor, Tensor]:
         """The multiplier for a tensor with this maximum, and its reciprocal, as float32[1]."""
         return tensor_scale.tensor_scale(self._format, self._rule, amax)
@@ -264,6 +266,7 @@ class Delayed(Recipe):
         adapter = adapter_for(like, "init: like")
         return DelayedState(adapter.from_numpy(multiplier, like), adapter.from_numpy(history, like))
 
+    @never_rewritten
     def update(self, state: DelayedState, amax: float | Tensor) -> DelayedState:
         """The state after a tensor with this maximum. A batch takes one maximum for each state."""
         self._check_state(state, "update")

@@ -177,9 +177,7 @@ def test_a_destination_that_appears_during_the_job_loses_nothing(source, out, na
     expected = result_of(source)
 
     def progress(done, total):
-        checkpoint.quantize(source, out, "mxfp8")
-
-    write(out, {name: b"mine"})
+        write(out, {name: b"mine"})
 
     if name == "train.log":
         checkpoint.quantize(source, out, "nvfp4", progress=progress)
@@ -204,6 +202,7 @@ def test_a_template_alone_does_not_displace_a_tokenizer(source, out):
 def test_a_numbered_folder_is_the_users_unless_it_is_a_stage(source, out, name):
     (source / "modules.json").unlink()
     write(source, {name: b"the source's"})
+    checkpoint.quantize(source, out, "mxfp8")
     write(out, {name: b"mine"})
     checkpoint.quantize(source, out, "fp8", overwrite=True)
     assert contents(out)[name] == b"mine"

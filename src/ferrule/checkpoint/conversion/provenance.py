@@ -63,6 +63,8 @@ def _sentence(job: Json) -> str:
     if recipe:
         rule = f" and the rule `{job['rule']}`" if job.get("rule") else ""
         text += f" with the recipe `{recipe}`{rule}"
+    for pattern, name in job.get("recipes_for_patterns", ()):
+        text += f", `{name}` for `{pattern}`"
     if not job["formats"]:
         return f"{text}."
     counts = ", ".join(f"{count} in {name}" for name, count in job["formats"].items())
