@@ -7,7 +7,6 @@ load without a warning, or if too few of the causal language models are right.
 import argparse
 import gc
 import multiprocessing
-import os
 import sys
 import tempfile
 from collections import Counter, defaultdict
@@ -25,7 +24,7 @@ CAUSAL = "causal language models"
 LEAST_RIGHT = 0.9
 
 
-def examine(name, recipe, folder):
+def examine(name, options, folder):
     try:
         if name in REAL:
             cls, original = getattr(transformers, REAL[name]), hub.fetch(name).folder
@@ -35,16 +34,15 @@ def examine(name, recipe, folder):
             model.save_pretrained(original)
     except Exception as error:
         return Verdict("fails" if name in REAL else "unbuilt", describe(error))
-    return judge(cls, original, folder, recipe)
+    return judge(cls, original, folder, **options)
 
 
-def in_child(name, recipe, seconds):
+def in_child(name, options, seconds):
     """A fork has the imports done, and a model that hangs or crashes takes only it down."""
 
     def work():
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
         sys.stdout = sys.stderr
-        sender.send(examine(name, recipe, Path(folder)))
+        sender.send(examine(name, options, Path(folder)))
 
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
@@ -66,15 +64,19 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.checkpoint.sweep", description=__doc__)
     parser.add_argument("names", nargs="*", help="model types, or real models; by default all")
     parser.add_argument("--recipe", default="nvfp4")
+    parser.add_argument("--dialect", default="compressed-tensors")
+    parser.add_argument("--causal", action="store_true", help=f"only the {CAUSAL}")
     parser.add_argument("--seconds", type=float, default=120, help="the limit for each model")
     arguments = parser.parse_args()
+    options = {"recipe": arguments.recipe, "dialect": arguments.dialect}
+    everything = [*tiny.CAUSAL] if arguments.causal else [*tiny.architectures(), *REAL]
     torch.set_num_threads(1)  # A pool of threads does not survive a fork.
     with tempfile.TemporaryDirectory() as folder:
-        examine("llama", arguments.recipe, Path(folder))  # Imports what every child needs.
+        examine("llama", options, Path(folder))  # Imports what every child needs.
     gc.freeze()
     counts = defaultdict(Counter)
-    for name in arguments.names or [*tiny.architectures(), *REAL]:
-        verdict = in_child(name, arguments.recipe, arguments.seconds)
+    for name in arguments.names or everything:
+        verdict = in_child(name, options, arguments.seconds)
         print(name, *verdict, sep="\t", flush=True)
         kind = CAUSAL if name in tiny.CAUSAL else "real models" if name in REAL else "others"
         counts[kind][verdict.outcome] += 1

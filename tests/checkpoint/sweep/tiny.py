@@ -15,7 +15,7 @@ CLASSES = (
     modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
     modeling_auto.MODEL_MAPPING_NAMES,
 )
-MOST_PARAMETERS = 12_000_000
+MOST_PARAMETERS = 16_000_000
 LAYERS = 2
 _DEPTH = re.compile(r"(num_|n_)?(hidden_|encoder_|decoder_)?layers?|depth")
 _COUNTS = {
@@ -48,6 +48,11 @@ OPTIONS = {
         "top_k_experts": 2,
         "moe_intermediate_size": 256,
     },
+    "hunyuan_v1_dense": {"head_dim": 32},
+    "hunyuan_v1_moe": {"head_dim": 32},
+    "ministral": {"head_dim": 32},
+    "nemotron": {"num_key_value_heads": 4},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"ffn_hidden_size": 256}},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "deepseek_v2": {"num_experts_per_tok": 2},
