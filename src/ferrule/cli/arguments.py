@@ -47,7 +47,7 @@ def parse(arguments: Sequence[str] | None) -> Namespace:
 
 def _validate(options: Namespace) -> None:
     """Refuses the values that are wrong whatever the files hold."""
-    dialect = dialects.named(getattr(options, "dialect", dialects.DEFAULT_DIALECT))
+    dialect = dialects.named(getattr(options, "dialect", None) or dialects.DEFAULT_DIALECT)
     if "recipe" in options:
         jobs.choose(options.recipe, getattr(options, "rule", None), dialect.name)
     for _, name in getattr(options, "recipe_for", ()):
@@ -128,9 +128,8 @@ def _quantize(command: ArgumentParser) -> None:
     )
     command.add_argument(
         "--dialect",
-        default=dialects.DEFAULT_DIALECT,
         metavar="NAME",
-        help=f"{_DIALECTS} (default: %(default)s)",
+        help=f"{_DIALECTS} (default: {dialects.DEFAULT_DIALECT}; mxfp4 for gpt-oss in mxfp4)",
     )
     _for_loaders(command)
 

@@ -64,7 +64,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.checkpoint.sweep", description=__doc__)
     parser.add_argument("names", nargs="*", help="model types, or real models; by default all")
     parser.add_argument("--recipe", default="nvfp4")
-    parser.add_argument("--dialect", default="compressed-tensors")
+    parser.add_argument("--dialect")
     parser.add_argument("--causal", action="store_true", help=f"only the {CAUSAL}")
     parser.add_argument("--seconds", type=float, default=120, help="the limit for each model")
     arguments = parser.parse_args()

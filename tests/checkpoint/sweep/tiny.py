@@ -52,7 +52,10 @@ OPTIONS = {
     "hunyuan_v1_moe": {"head_dim": 32},
     "ministral": {"head_dim": 32},
     "nemotron": {"num_key_value_heads": 4},
-    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"ffn_hidden_size": 256}},
+    "dbrx": {
+        "attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"ffn_hidden_size": 256},
+    },
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "deepseek_v2": {"num_experts_per_tok": 2},

@@ -28,7 +28,10 @@ class WrongError(Exception):
 
 
 def load(cls, folder):
-    model, problems = cls.from_pretrained(folder, output_loading_info=True)
+    config = cls.config_class.from_pretrained(folder)
+    if getattr(config, "quantization_config", {}).get("quant_method") == "mxfp4":
+        config.quantization_config["dequantize"] = True  # Or it would download kernels.
+    model, problems = cls.from_pretrained(folder, config=config, output_loading_info=True)
     return model, set(problems["missing_keys"])
 
 
@@ -39,14 +42,17 @@ def judge(cls, original, folder, recipe, **options):
     except CheckpointError as error:
         return Verdict("refused", str(error))
     try:
-        return Verdict("right", _compare(cls, original, folder))
+        compared = _compare(cls, original, folder)
     except _UnbuiltError as error:
         return Verdict("unbuilt", describe(error.__cause__))
     except Exception as error:
-        warnings = [text for text in report.warnings if "not load in transformers" in text]
-        if warnings:
+        warnings = [text for text in report.warnings if text.startswith("transformers would")]
+        if warnings and "transformers" not in report.loads_in:
             return Verdict("warned", warnings[0])
         return Verdict("wrong" if isinstance(error, WrongError) else "fails", describe(error))
+    if "transformers" not in report.loads_in:
+        return Verdict("right", f"{compared}, despite a warning")
+    return Verdict("right", compared)
 
 
 def describe(error):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from ferrule.checkpoint import dialects
 from ferrule.checkpoint.checking.sources import value_warnings
+from ferrule.checkpoint.conversion import stacking
 from ferrule.checkpoint.conversion.audience import Audience
 from ferrule.checkpoint.conversion.defaults import NAMED_FORMATS, RULES
 from ferrule.checkpoint.conversion.plan import Plan, plan_convert, plan_dequantize, plan_quantize
@@ -36,7 +37,7 @@ def quantize(
     rule: str | None = None,
     recipe_for: Mapping[str, str] | None = None,
     ignore: Iterable[str] = (),
-    dialect: str = dialects.DEFAULT_DIALECT,
+    dialect: str | None = None,
     dynamic_activations: bool = False,
     loaders: Iterable[str] = (),
     servers_only: bool = False,
@@ -51,9 +52,12 @@ def quantize(
     A `Recipe` gives the codes of `ferrule.quantize`. A name takes the converter's own default
     rule, or `rule`, and rounds float scales to the model's type. `recipe_for` maps patterns of
     weights to the names of other recipes. Each of `loaders` loads the result, or it is refused.
+    The dialect is compressed-tensors unless one is named, or mxfp4 for gpt-oss in MXFP4.
     `progress` is called with the elements done and their total. With `distributed`, every rank
     that torchrun started makes this call, and one that is silent for `timeout` seconds fails it.
     """
+    is_named = dialect is not None
+    dialect = dialects.DEFAULT_DIALECT if dialect is None else dialect
     format, written = choose(recipe, rule, dialect), dialects.named(dialect)
     given = recipe if isinstance(recipe, Recipe) else None
     if given and RULES[format]:
@@ -65,13 +69,14 @@ def quantize(
     audience = Audience.asked(loaders, servers_only)
 
     def plan(model: Model) -> Plan:
+        is_free = not (is_named or formats_for or patterns or dynamic_activations)
         return plan_quantize(
             model,
             format,
             rule,
             given,
             formats_for,
-            written,
+            stacking.best_dialect(model, format, written) if is_free else written,
             patterns,
             dynamic_activations,
             audience,

@@ -17,6 +17,7 @@ from ferrule.checkpoint.files.companions import CONFIG, Companions
 from ferrule.checkpoint.files.json_io import Json
 from ferrule.checkpoint.findings import listed
 from ferrule.checkpoint.loaders.base import Description
+from ferrule.checkpoint.loaders.transformers import with_loading_hints
 from ferrule.checkpoint.model.families import Role
 from ferrule.checkpoint.model.weight import Weight
 from ferrule.core.dtypes import DType
@@ -259,7 +260,7 @@ def _documents(
         required_inputs,
         [module for module, role in roles.items() if role is Role.STACKED],
     )
-    quantization = dialect.config(contents)
+    quantization = dialect.config(with_loading_hints(contents))
     side_files = dialect.side_files(contents)
     warnings += kv_cache.declare(model, dialect, quantization, side_files)
     return {**side_files, **model.source.configs(quantization)}

@@ -138,7 +138,7 @@ def _loadable(
     for loader in audience.primary:
         if found := loader.weight_limitation(model.architecture, dialect, weight, format):
             reason = f"{found.reason}; {audience.advice(loader)}"
-            substitute = loader.substitute(dialect, weight, format)
+            substitute = loader.substitute(model.architecture, dialect, weight, format)
             if substitute is None or loader.weight_limitation(
                 model.architecture, dialect, weight, substitute
             ):

@@ -5,11 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ferrule.checkpoint import dialects
 from ferrule.checkpoint.conversion.steps import Step
 from ferrule.checkpoint.dialects.base import Dialect
+from ferrule.checkpoint.dialects.model import Model
 from ferrule.checkpoint.loaders.transformers import needs_single_experts
 from ferrule.checkpoint.model import stacks
 from ferrule.checkpoint.model.families import Architecture, expert_layer
+from ferrule.quant.formats import Format
+
+
+def best_dialect(model: Model, format: Format, usual: Dialect) -> Dialect:
+    """Loaders read gpt-oss's experts, which are nearly all of it, in its own dialect alone."""
+    own = dialects.named("mxfp4")
+    return own if model.architecture.family == "gpt_oss" and format in own.writes else usual
 
 
 def keep_stacks(steps: Sequence[Step], architecture: Architecture, dialect: Dialect) -> list[Step]:

@@ -56,6 +56,10 @@ class Contents:
     required_inputs: Set[str] = frozenset()
     #: Those of `dense` that are stacks of experts.
     dense_stacks: Sequence[str] = ()
+    #: Whether transformers is told to expand each weight as it reads it.
+    expands_on_loading: bool = False
+    #: Whether experts that are not quantized are declared FP8 all the same, and then ignored.
+    needs_fp8_expert_group: bool = False
 
 
 class Dialect(abc.ABC):

@@ -20,11 +20,9 @@ from ferrule.checkpoint.dialects.base import (
 from ferrule.checkpoint.dialects.patterns import Budget, exact_or_regex
 from ferrule.checkpoint.files.json_io import Json
 from ferrule.checkpoint.files.safetensors import TensorInfo
-from ferrule.checkpoint.model import stacks
 from ferrule.checkpoint.model.families import OUTSIDE_LAYERS, is_expert
 from ferrule.core.errors import CheckpointError, Code
 from ferrule.quant.formats import (
-    BFLOAT16,
     E4M3,
     E5M2,
     FLOAT32,
@@ -45,8 +43,6 @@ _GROUPED = {
     NVFP4: ("nvfp4-pack-quantized", "tensor_group", "torch.float8_e4m3fn"),
 }
 _EXPERTS = r"re:.*\.experts\..*"
-# Families that touch a weight only by calling its module, under the name that it has on disk.
-_PLAIN_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
 
 class _Scheme(NamedTuple):
@@ -128,28 +124,9 @@ class CompressedTensors(Dialect):
             "ignore": ignore,
             "kv_cache_scheme": None,
         }
-        if _must_expand_while_loading(contents):
+        if contents.expands_on_loading:
             config["dequantize"] = True
         return config
-
-
-def _must_expand_while_loading(contents: Contents) -> bool:
-    """By default transformers expands weights in the first `forward`, and MX or NVFP4 to bfloat16.
-
-    That breaks T5's `generate`, models of another type, and modules that are renamed on loading.
-    With `dequantize`, which servers ignore, it expands each tensor as it reads it, but knows only
-    one format outside the experts.
-    """
-    model = contents.model
-    are_experts_linear = stacks.layout_of(model) is stacks.LLAMA4
-    formats = {f for m, f in contents.quantized.items() if are_experts_linear or not is_expert(m)}
-    is_plain = (
-        model.family in _PLAIN_FAMILIES
-        and not contents.required_inputs  # Which transformers would emulate unasked.
-        and (model.dtype is BFLOAT16 or all(format.scale == FLOAT32 for format in formats))
-        and all(re.match(OUTSIDE_LAYERS, module) for module in contents.dense)
-    )
-    return model.family is not None and not is_plain and len(formats) <= 1
 
 
 def expert_input_strategy(format: Format) -> str:
@@ -204,8 +181,7 @@ def _targets(contents: Contents) -> list[tuple[_Scheme, list[str]]]:
     targets += [(other, [m for m, scheme in named.items() if scheme == other]) for other in others]
     if len(experts) == 1 and experts != {commonest}:
         targets.append((experts.pop(), [_EXPERTS]))
-    elif not experts and commonest.format.is_packed and any(map(is_expert, contents.dense)):
-        # transformers passes unquantized experts through only if their group is FP8.
+    elif not experts and commonest.format.is_packed and contents.needs_fp8_expert_group:
         targets.append((_Scheme(FP8_CHANNEL, None), [_EXPERTS]))
     return targets
 

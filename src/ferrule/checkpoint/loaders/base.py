@@ -79,7 +79,9 @@ class Loader:
         """How it fails on `weight` in `format`. The planner asks before it chooses a format."""
         return None
 
-    def substitute(self, dialect: Dialect, weight: Weight, format: Format) -> Format | None:
+    def substitute(
+        self, architecture: Architecture, dialect: Dialect, weight: Weight, format: Format
+    ) -> Format | None:
         """The format to try where `format` has a limitation. None leaves `weight` unquantized."""
         return None
 

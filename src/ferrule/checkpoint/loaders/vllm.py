@@ -49,7 +49,9 @@ class Vllm(Loader):
     ) -> Limitation | None:
         return _partial_blocks(weight, format) if format.has_2d_blocks else None
 
-    def substitute(self, dialect: Dialect, weight: Weight, format: Format) -> Format | None:
+    def substitute(
+        self, architecture: Architecture, dialect: Dialect, weight: Weight, format: Format
+    ) -> Format | None:
         return FP8_CHANNEL if FP8_CHANNEL in dialect.writes else None
 
     def needs_dynamic_inputs(self, dialect: Dialect, module: str, format: Format) -> bool:

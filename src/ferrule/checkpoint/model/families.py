@@ -72,11 +72,13 @@ class Architecture:
         self._shapes = shapes
         #: None where no config names a model, so that no loader's limits apply.
         self.family = str(config["model_type"]) if config.get("model_type") else None
+        #: Those of its parts too, such as a vision encoder's.
+        self.families = frozenset(_families(config))
         self.is_layered = self.family is not None and any(
             len(shape) > 1 and not re.match(OUTSIDE_LAYERS, name.removesuffix(".weight"))
             for name, shape in shapes.items()
         )
-        self._has_conv1d = not _CONV1D_FAMILIES.isdisjoint(_families(config)) or any(
+        self._has_conv1d = not _CONV1D_FAMILIES.isdisjoint(self.families) or any(
             name.endswith("c_attn.weight") and len(shape) == 2 and shape[1] == 3 * shape[0]
             for name, shape in shapes.items()
         )
