@@ -124,5 +124,6 @@ def _require_near(actual, expected, absent, limit, what):
             raise WrongError(f"{name} is off by {distance(actual[name], tensor):.2g} when {what}")
 
 
+@torch.no_grad()
 def distance(actual, expected):
     return float((actual.float() - expected.float()).norm() / (expected.float().norm() + 1e-30))

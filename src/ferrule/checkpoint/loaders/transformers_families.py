@@ -44,8 +44,8 @@ RECUT = {
 #: They have a buffer whose name ends in `weight`, as a frozen batch norm does. `dequantize` takes
 #: it for a parameter, and fails.
 WEIGHT_BUFFERS = _names("""
-    conditional_detr d_fine dab_detr deformable_detr deimv2 detr eomt eomt_dinov3 grounding_dino
-    mask2former maskformer mm_grounding_dino nemotron3_5_transcribe oneformer pp_doclayout_v2
+    conditional_detr d_fine dab-detr deformable_detr deimv2 detr eomt eomt_dinov3 grounding-dino
+    mask2former maskformer mm-grounding-dino oneformer pp_doclayout_v2
     pp_doclayout_v3 pp_doclayout_v4 rt_detr rt_detr_v2 table-transformer videomt
 """)
 
