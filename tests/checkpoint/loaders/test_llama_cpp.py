@@ -35,9 +35,8 @@ def test_smollm2_runs_there_in_four_bits(tmp_path, monkeypatch):
     assert sum(tensor.tensor_type.name == "NVFP4" for tensor in tensors.values()) == 30 * 7
     down, scale = tensors["blk.3.ffn_down.weight"], tensors["blk.3.ffn_down.scale"]
     ours = checkpoint.open(folder)["model.layers.3.mlp.down_proj.weight"].dequantize("float32")
-    np.testing.assert_allclose(
-        gguf.dequantize(down.data, down.tensor_type) * scale.data, ours, 1e-6
-    )
+    theirs = gguf.dequantize(down.data, down.tensor_type) * scale.data
+    np.testing.assert_allclose(theirs, ours, rtol=1e-6)
 
     options = ("-no-cnv", "-n", "4", "--temp", "0", "-t", "1", "-c", "64", "--no-warmup")
     prompt = ("-p", "The capital of France is")

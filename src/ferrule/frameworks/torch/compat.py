@@ -6,6 +6,7 @@ import contextlib
 import functools
 import importlib
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any, Final
 
 import torch
@@ -37,19 +38,29 @@ increment_version: Final[Callable[[Any], None]] = _private(
 )
 
 
+_forward_ad: Final[Any] = (
+    forward_ad if hasattr(forward_ad, "_current_level") else SimpleNamespace(_current_level=0)
+)
+_profiler: Final[Any] = (
+    profiler
+    if hasattr(profiler, "_is_profiler_enabled")
+    else SimpleNamespace(_is_profiler_enabled=True)
+)
+
+
 def forward_mode_is_active() -> bool:
-    return bool(getattr(forward_ad, "_current_level", 0) >= 0)
+    return bool(_forward_ad._current_level >= 0)
 
 
-def is_observed() -> bool:
+def is_observed() -> object:
     """Whether a mode, a transform, a tracer or the profiler has to see each call."""
-    return bool(
+    return (
         _has_dispatch_modes()
         or _has_function_modes()
         or functorch_is_active()
         or _is_jit_tracing()
-        or getattr(forward_ad, "_current_level", 0) >= 0
-        or getattr(profiler, "_is_profiler_enabled", True)
+        or _forward_ad._current_level >= 0
+        or _profiler._is_profiler_enabled
     )
 
 
