@@ -65,6 +65,20 @@ def test_quantize_closes_with_sizes_ratios_and_reasons(model, out):
     assert result.stderr.startswith("warning: on Blackwell") and result.stderr.count("\n") == 1
 
 
+def test_loaders_and_recipes_for_patterns(model, out):
+    flags = ("--recipe", "nvfp4", "--recipe-for", "*.self_attn.*=fp8", "--for", "vllm")
+    written = document("quantize", model, out, *flags, "--for", "transformers")
+    passed = run("check", out, "--for", "vllm").stdout
+    failed = run("check", out, "--for", "llama.cpp", status=1).stdout
+
+    assert {t["format_after"] for t in written["tensors"]} == {"nvfp4", "fp8", "bfloat16"}
+    assert written["loads_in"] == ["transformers", "vllm"]
+    assert "Loads in transformers and vLLM." in passed
+    assert "error: the checkpoint does not load in llama.cpp" in failed
+    for wrong in (("--for", "nonesuch"), ("--recipe-for", "fp8"), ("--recipe-for", "*=int4")):
+        run("quantize", model, out, "--recipe", "fp8", *wrong, status=2)
+
+
 def test_each_command_prints_one_json_document(tmp_path, model, out):
     planned = document("quantize", model, out, "--recipe", "nvfp4", "--rule", "amax", "--dry-run")
     written = document("quantize", model, out, "--recipe", "nvfp4", "--rule", "amax")

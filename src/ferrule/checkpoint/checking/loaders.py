@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ferrule.checkpoint.dialects.model import Model
 from ferrule.checkpoint.findings import Finding
-from ferrule.checkpoint.loaders import LOADERS, TRANSFORMERS
+from ferrule.checkpoint.loaders import LOADERS, TRANSFORMERS, VLLM
 from ferrule.checkpoint.loaders.base import Description, Loader
+from ferrule.checkpoint.model.families import fused_group
+from ferrule.checkpoint.model.tiles import read_number
+from ferrule.checkpoint.model.weight import Weight
+from ferrule.quant.formats import FP8
 
 
 class Verdicts(NamedTuple):
@@ -42,4 +46,22 @@ def verdicts(model: Model, named: Sequence[Loader]) -> Verdicts:
                 findings.append(Finding("error", "loader", found.tensor, message))
             elif is_expected or (found.is_silent and not named):
                 findings.append(Finding("warning", "loader", found.tensor, message))
+    if VLLM in named:
+        has_inputs = model.dialect.has_quantized_inputs(stored.config)
+        findings += unshared_scales(w for w in weights if w.format == FP8 and has_inputs(w.module))
     return Verdicts(findings, tuple(name for name in LOADERS if name not in fails_in), fails_in)
+
+
+def unshared_scales(weights: Iterable[Weight]) -> Iterator[Finding]:
+    """Among `weights`, whose inputs are quantized, the FP8 scales that vLLM would replace."""
+    firsts: dict[str, tuple[str, float]] = {}
+    for weight in weights:
+        if weight.format == FP8 and weight.scale and weight.scale.count == 1:
+            own = weight.scale.name, float(read_number(weight.scale)[0])
+            name, number = firsts.setdefault(fused_group(weight.module), own)
+            if number != own[1]:
+                message = (
+                    f"differs from {name}, so vLLM requantizes the two weights to one scale, "
+                    "which costs about 3 dB; `ferrule quantize` on the original avoids that"
+                )
+                yield Finding("warning", "fused", own[0], message)

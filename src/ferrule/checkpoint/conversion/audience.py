@@ -81,6 +81,9 @@ class Audience(NamedTuple):
         worst = max(found, key=lambda limitation: limitation.is_silent)
         if reason := reasons.get(worst.tensor):
             worst = worst._replace(tensor=f"{worst.tensor} ({reason})")
+        if not worst.remedy and self.is_named:
+            remedy = f"`ferrule quantize --for {loader.name}` with one recipe picks what it loads"
+            worst = worst._replace(remedy=remedy)
         verb = "misread" if worst.is_silent else "not load"
         message = f"{loader.title} would {verb} the result. {worst}"
         if self.is_named:

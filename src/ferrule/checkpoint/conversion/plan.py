@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 
 from ferrule.checkpoint.checking import metadata
+from ferrule.checkpoint.checking.loaders import unshared_scales
 from ferrule.checkpoint.conversion import input_scales, selection, stacking
 from ferrule.checkpoint.conversion.audience import Audience
 from ferrule.checkpoint.conversion.defaults import converter_recipe, default_rule, lossless_recipe
@@ -16,6 +17,7 @@ from ferrule.checkpoint.dialects.model import Model
 from ferrule.checkpoint.files.companions import CONFIG, Companions
 from ferrule.checkpoint.files.json_io import Json
 from ferrule.checkpoint.findings import listed
+from ferrule.checkpoint.loaders import VLLM
 from ferrule.checkpoint.loaders.base import Description
 from ferrule.checkpoint.loaders.transformers import with_loading_hints
 from ferrule.checkpoint.model.families import Role
@@ -131,14 +133,17 @@ def plan_convert(model: Model, dialect: Dialect, dynamic_inputs: bool, audience:
             recipe = converter_recipe(chosen, None, model.architecture.dtype or FLOAT32)
         steps.append(Step(weight, target, recipe, converts=True, reason=reason))
     steps = stacking.keep_stacks(steps, model.architecture, dialect)
-    if model.declaration and model.declaration.quantizes_inputs and not calibrated:
-        if dialect is model.dialect and NVFP4 not in (chosen for _, chosen, _, _ in decisions):
-            dynamic_inputs = True
-        elif not (dynamic_inputs or _quantizes_all_inputs(steps, dialect, audience)):
-            warnings.append(
-                "the source has its activations quantized too, and the result only its weights; "
-                "see --dynamic-activations"
-            )
+    had_inputs = _with_quantized_inputs(model, steps)
+    uncalibrated = [step.target for step in had_inputs if not step.target.input_scale]
+    kept = {w.module for w in uncalibrated if dialect is model.dialect and w.format != NVFP4}
+    if kept and len(kept) == sum(step.target.format is not None for step in steps):
+        dynamic_inputs = True
+    served = kept | _required_inputs(uncalibrated, dialect, audience).keys()
+    if len(served) < len(uncalibrated) and not (dynamic_inputs or dialect.always_quantizes_inputs):
+        warnings.append(
+            "the source has its activations quantized too, and the result only its weights; "
+            "see --dynamic-activations"
+        )
     settings = {
         "command": "convert",
         "dialect": dialect.name,
@@ -146,7 +151,12 @@ def plan_convert(model: Model, dialect: Dialect, dynamic_inputs: bool, audience:
         "loaders": audience.label,
     }
     warnings += input_scales.loss_warnings(steps)
-    return _declared(Plan(model, settings, steps, {}, warnings), dialect, dynamic_inputs, audience)
+    plan = Plan(model, settings, steps, {}, warnings)
+    plan = _declared(plan, dialect, dynamic_inputs, audience, kept)
+    if VLLM in audience.everyone:
+        merged = (step.source for step in plan.steps if step.shares_scale)
+        plan.warnings += metadata.summary(unshared_scales(merged))
+    return plan
 
 
 def plan_dequantize(model: Model, element: DType | None) -> Plan:
@@ -161,18 +171,28 @@ def plan_dequantize(model: Model, element: DType | None) -> Plan:
     return Plan(model, settings, steps, documents, [])
 
 
-def _declared(plan: Plan, dialect: Dialect, dynamic_inputs: bool, audience: Audience) -> Plan:
-    """Completes a plan with its config, and with the loaders' verdict on the whole."""
+def _declared(
+    plan: Plan,
+    dialect: Dialect,
+    dynamic_inputs: bool,
+    audience: Audience,
+    kept: Set[str] = frozenset(),
+) -> Plan:
+    """Completes a plan with its config, and with the loaders' verdict on the whole.
+
+    The modules in `kept` have dynamic inputs in the source, and keep them.
+    """
     model, targets = plan.model, [step.target for step in plan.steps]
 
     def declare(required: Set[str]) -> tuple[dict[str, Json], Description, list[str]]:
         notes: list[str] = []
-        documents = _documents(model, dialect, targets, dynamic_inputs, required, notes)
+        documents = _documents(model, dialect, targets, dynamic_inputs, required | kept, notes)
         config = documents[CONFIG]["quantization_config"]
         result = Description(model.architecture, dialect, targets, config, dynamic_inputs)
         return documents, result, notes
 
-    required = {} if dynamic_inputs else _required_inputs(targets, dialect, audience)
+    others = [] if dynamic_inputs else [w for w in targets if w.module not in kept]
+    required = _required_inputs(others, dialect, audience)
     plan.documents, result, notes = declare(required.keys())
     if required and any(any(loader.limitations(result)) for loader in audience.secondary):
         required = {}  # That loader fails anyway, so that nothing would be gained.
@@ -186,17 +206,20 @@ def _declared(plan: Plan, dialect: Dialect, dynamic_inputs: bool, audience: Audi
         )
     reasons = {step.target.name: step.reason for step in plan.steps}
     plan.loads_in = audience.judge(result, reasons, plan.warnings)
+    has_inputs = dialect.has_quantized_inputs(result.config)
     for position, step in enumerate(plan.steps):
         # With quantized inputs, vLLM requantizes fused weights to the largest of their scales.
-        if step.target.format == FP8 and (dynamic_inputs or step.target.module in required):
+        if step.target.format == FP8 and has_inputs(step.target.module):
             plan.steps[position] = replace(step, shares_scale=True)
     return plan
 
 
-def _quantizes_all_inputs(steps: Sequence[Step], dialect: Dialect, audience: Audience) -> bool:
-    quantized = [step.target for step in steps if step.target.format]
-    required = _required_inputs(quantized, dialect, audience)
-    return dialect.always_quantizes_inputs or len(required) == len(quantized)
+def _with_quantized_inputs(model: Model, steps: Sequence[Step]) -> list[Step]:
+    """The steps that keep a weight quantized whose activations the source quantizes."""
+    if not (model.dialect and model.declaration and model.declaration.quantizes_inputs):
+        return []
+    has_inputs = model.dialect.has_quantized_inputs(model.source.quantization)
+    return [step for step in steps if step.target.format and has_inputs(step.source.module)]
 
 
 def _required_inputs(

@@ -18,7 +18,7 @@ from ferrule.quant.formats import Format
 
 _IGNORED = "matches --ignore"
 #: The share of the quantized values that may stay unquantized for a secondary loader's sake.
-_NEGLIGIBLE = 0.02
+_NEGLIGIBLE = 0.05
 
 
 class Decision(NamedTuple):

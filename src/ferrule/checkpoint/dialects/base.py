@@ -10,7 +10,7 @@ from typing import Any
 from ferrule.checkpoint.files.json_io import Json
 from ferrule.checkpoint.files.safetensors import TensorInfo
 from ferrule.checkpoint.files.source import Source
-from ferrule.checkpoint.model.families import Architecture
+from ferrule.checkpoint.model.families import Architecture, stack_layer
 from ferrule.checkpoint.model.weight import Packing, Weight
 from ferrule.core.dtypes import UINT8, DType
 from ferrule.core.errors import CheckpointError
@@ -90,6 +90,11 @@ class Dialect(abc.ABC):
     @abc.abstractmethod
     def config(self, contents: Contents) -> Json:
         """Writes a `quantization_config`."""
+
+    def has_quantized_inputs(self, config: Json) -> Callable[[str], bool]:
+        """Whether a valid config has the activations of a quantized module quantized too."""
+        everywhere = self.declaration(config).quantizes_inputs
+        return lambda module: everywhere
 
     def recognizes(self, tensor: TensorInfo) -> bool:
         """Whether the name of `tensor` points to this dialect."""
@@ -188,4 +193,5 @@ def malformed(key: str, value: Any, expected: str) -> CheckpointError:
 def unquantized(contents: Contents) -> list[str]:
     """The dense modules, with the output layer, which is not stored where it is tied."""
     head = [] if "lm_head" in contents.quantized else ["lm_head"]
-    return sorted({*contents.dense, *head})
+    stacks = [stack_layer(module) for module in contents.dense_stacks if "experts" not in module]
+    return sorted({*contents.dense, *head, *stacks})

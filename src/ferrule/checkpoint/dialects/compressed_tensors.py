@@ -72,6 +72,10 @@ class CompressedTensors(Dialect):
     def recognizes(self, tensor: TensorInfo) -> bool:
         return tensor.name.endswith(("weight_scale", "weight_packed"))
 
+    def has_quantized_inputs(self, config: Json) -> Callable[[str], bool]:
+        strategy = input_strategies(config)
+        return lambda module: strategy(module) is not None
+
     def fits_dynamic_inputs(self, columns: int, format: Format) -> bool:
         return columns % (format.block[1] or 1) == 0
 

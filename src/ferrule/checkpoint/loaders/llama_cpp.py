@@ -8,7 +8,7 @@ from ferrule.checkpoint.dialects.compressed_tensors import CompressedTensors
 from ferrule.checkpoint.loaders.base import Description, Limitation, Loader
 from ferrule.quant.formats import FP8_CHANNEL, NVFP4
 
-_REMEDY = "use --recipe nvfp4 alone, which it keeps in four bits"
+_REMEDY = "quantize with --recipe nvfp4 alone, which it keeps in four bits"
 
 
 class LlamaCpp(Loader):

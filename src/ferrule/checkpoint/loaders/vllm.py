@@ -11,6 +11,7 @@ from ferrule.checkpoint.dialects.compressed_tensors import (
     input_strategies,
 )
 from ferrule.checkpoint.loaders.base import Description, Limitation, Loader
+from ferrule.checkpoint.model import stacks
 from ferrule.checkpoint.model.families import (
     Architecture,
     Role,
@@ -18,6 +19,7 @@ from ferrule.checkpoint.model.families import (
     fused_group,
     is_expert,
     is_followed_when_fused,
+    stack_layer,
 )
 from ferrule.checkpoint.model.weight import Weight
 from ferrule.quant.formats import E8M0, FLOAT32, FP8_CHANNEL, Format
@@ -47,7 +49,15 @@ class Vllm(Loader):
     def weight_limitation(
         self, architecture: Architecture, dialect: Dialect, weight: Weight, format: Format
     ) -> Limitation | None:
-        return _partial_blocks(weight, format) if format.has_2d_blocks else None
+        if not format.has_2d_blocks:
+            return None
+        is_reordered = weight.module.endswith((".q_proj", ".k_proj")) and (
+            stacks.layout_of(architecture) is stacks.LLAMA4
+        )
+        if is_reordered and isinstance(dialect, CompressedTensors):
+            reason = "vLLM reorders the rows of Llama 4's q and k, and fails on scales of blocks"
+            return Limitation(reason, remedy="quantize with --recipe fp8-channel")
+        return _partial_blocks(weight, format)
 
     def substitute(
         self, architecture: Architecture, dialect: Dialect, weight: Weight, format: Format
@@ -100,7 +110,7 @@ def _unit(weight: Weight) -> str:
 def _partial_blocks(weight: Weight, format: Format) -> Limitation | None:
     height, width = format.block
     module, leaf = weight.module, weight.module.rpartition(".")[2]
-    remedy = "use --recipe fp8-channel"
+    remedy = "quantize with --recipe fp8-channel"
     is_fused = is_expert(module) or is_followed_when_fused(module) or leaf in _FUSED_ON_DISK
     if is_fused and weight.rows % (height * _FUSED_ON_DISK.get(leaf, 1)):
         reason = f"vLLM fuses its {weight.rows} rows, which are not whole blocks of {height}"
@@ -133,19 +143,18 @@ def _unlike_siblings(checkpoint: Description) -> Iterator[Limitation]:
 def _unquantized_stacks(checkpoint: Description) -> Iterator[Limitation]:
     """vLLM asks the config about a stack under the name that its first expert would have."""
     dialect, role = checkpoint.dialect, checkpoint.architecture.role
-    stacks = [
+    plain = [
         weight
         for weight in checkpoint.weights
         if len(weight.shape) == 3 and not weight.format and role(weight.name) is Role.STACKED
     ]
-    if stacks and dialect.stacks_experts:
+    if plain and dialect.stacks_experts:
         reason = f"it is unquantized, and vLLM reads no exclusions in the {dialect.name} dialect"
-        yield Limitation(reason, remedy="quantize all experts", tensor=stacks[0].name)
-    elif stacks and isinstance(dialect, CompressedTensors):
+        yield Limitation(reason, remedy="quantize all experts", tensor=plain[0].name)
+    elif plain and isinstance(dialect, CompressedTensors):
         formats = dialect.declaration(checkpoint.config).formats
-        for weight in stacks:
-            block = weight.module.rpartition(".")[0].removesuffix(".experts")
-            if declared := formats(f"{block}.experts.0.gate_proj"):
+        for weight in plain:
+            if declared := formats(f"{stack_layer(weight.module)}.0.gate_proj"):
                 yield Limitation(
                     f"it is {weight.storage}, but vLLM finds no match for it under ignore, and "
                     f"takes it for {declared[0].name}",

@@ -44,6 +44,7 @@ _ROUTER = re.compile(r"(.*\.)?((\w+_)?router(_\w+)?(\..*)?|gate(\.wg)?|shared_ex
 _TOWER = re.compile(r"(.*\.)?(visual|(vision|audio)(_\w+)?|multi_modal_projector|mm_projector)\..*")
 _EXPERT = re.compile(r"(.*\.)?experts\.\d+\..*")
 _STACKED = re.compile(r"(.*\.)?(gate_up_proj|down_proj)")
+_EXPERT_STACK = re.compile(r"experts|\.(in|out)put_linear\.weight$")
 _CONV1D_LEAVES = ("c_attn", "q_attn", "c_proj", "c_fc")
 _CONV1D_FAMILIES = {"gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"}
 # Siblings that a server joins into one matrix.
@@ -105,7 +106,7 @@ class Architecture:
 
     def role(self, name: str) -> Role:
         shape = self._shapes[name]
-        if len(shape) == 3 and ("experts" in name or _STACKED.fullmatch(name)):
+        if len(shape) == 3 and (_EXPERT_STACK.search(name) or _STACKED.fullmatch(name)):
             return Role.STACKED
         module, _, parameter = name.rpartition(".")
         leaf = module.rpartition(".")[2]
@@ -142,6 +143,11 @@ def is_expert(module: str) -> bool:
 def expert_layer(module: str) -> str:
     """The name that the experts of one layer begin with."""
     return module[: module.rfind("experts.")] + "experts"
+
+
+def stack_layer(module: str) -> str:
+    """What loaders call the layer that holds a stack of experts, whatever its name on disk."""
+    return module.rpartition(".")[0].removesuffix(".experts") + ".experts"
 
 
 def fused_group(module: str) -> str:
