@@ -355,3 +355,32 @@ def test_fused_layers_of_diffusers_and_mistral_share_a_global_scale(tmp_path, le
     checkpoint.quantize(source, tmp_path / "b", "nvfp4")
 
     assert len({load(tmp_path / "b")[f"{name}_global_scale"].item() for name in names}) == 1
+
+
+def test_a_marker_beside_a_plain_weight_is_an_error_and_is_not_copied(tmp_path):
+    source = save(tmp_path / "source", {WEIGHT: noise(32, 32), **marker(format="nvfp4")})
+
+    report = checkpoint.quantize(source, tmp_path / "out", "nvfp4", dialect="modelopt")
+
+    assert report.dropped == (f"{MODULE}.comfy_quant",)
+    assert not checkpoint.check(source).ok
+    assert checkpoint.check(tmp_path / "out", source).ok
+
+
+def test_llama_4_is_converted_expert_by_expert_with_its_input_scales(tmp_path):
+    codes, scales, values = blocks((2, 64, 96), 16)
+    tensors = {
+        STACK: words(codes, 4).swapaxes(1, 2),
+        f"{STACK}_weight_scale": scales.swapaxes(1, 2),
+        f"{STACK}_weight_scale_2": np.array(0.5, np.float32),
+        f"{STACK}_input_scale": np.float32([0.5, 0.25]),
+    }
+    source = save(
+        tmp_path / "a", tensors, {"model_type": "llama4", "quantization_config": MODELOPT}
+    )
+
+    checkpoint.convert(source, tmp_path / "b", "compressed-tensors", servers_only=True)
+
+    result, module = load(tmp_path / "b"), "model.layers.0.mlp.experts.1.up_proj"
+    np.testing.assert_array_equal(decode(result, f"{module}.weight"), values[1, 32:] / 2)
+    assert result[f"{module}.input_global_scale"] == 4

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from ferrule.checkpoint.checking import activations
 from ferrule.checkpoint.dialects import DEFAULT_DIALECT, libraries
+from ferrule.checkpoint.dialects.comfyui import MARKER, ComfyUI
 from ferrule.checkpoint.dialects.model import Model
 from ferrule.checkpoint.findings import Finding, grouped, pattern
 from ferrule.checkpoint.model.families import Role, fused_group
@@ -26,6 +27,7 @@ def all_findings(model: Model) -> list[Finding]:
         *model.unreadable,
         *_index(model),
         *_undeclared(model),
+        *_stale_markers(model),
         *_unquantized(model),
         *_loaders(model),
         *fused_scales(model),
@@ -84,6 +86,14 @@ def _undeclared(model: Model) -> Iterator[Finding]:
         elif model.declaration and not model.declaration.formats(weight.module):
             message = f"is {weight.storage}, but the config calls it unquantized"
             yield Finding("error", "config", weight.name, message)
+
+
+def _stale_markers(model: Model) -> Iterator[Finding]:
+    for marker in model.markers:
+        weight = model.weights.get(marker.name.removesuffix(MARKER) + ".weight")
+        if weight and not (weight.format and isinstance(model.dialect, ComfyUI)):
+            message = f"marks {weight.name} as quantized for ComfyUI, which it is not"
+            yield Finding("error", "config", marker.name, message)
 
 
 def _unquantized(model: Model) -> Iterator[Finding]:

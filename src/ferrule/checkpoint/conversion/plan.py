@@ -62,7 +62,7 @@ class Plan:
     @property
     def dropped(self) -> list[str]:
         """Tensors that only served the source's format, and have no counterpart."""
-        return [
+        names = [
             tensor.name
             for step in self.steps
             for tensor in (
@@ -71,6 +71,8 @@ class Plan:
             )
             if tensor
         ]
+        # The experts of a stack share its tensors.
+        return [*dict.fromkeys([*names, *(marker.name for marker in self.model.markers)])]
 
 
 def plan_quantize(

@@ -45,11 +45,13 @@ def named(name: str) -> Dialect:
 def detect(source: Source) -> Dialect | None:
     """The dialect that the config names, or else the one that the tensors are named in."""
     tensors = source.tensors.values()
-    for marked in (_COMFYUI, _GPT_OSS):  # Their marks outrank a config left beside them.
-        if any(map(marked.recognizes, tensors)):
-            return marked
     config = source.quantization or source.header_object("quantization_config")
     method = config.get("quant_method") or ("modelopt" if "quant_algo" in config else None)
+    # These two mark their tensors, which outranks a config that was left beside them. They are
+    # never made from compressed-tensors, so there it is the marks that were left.
+    for marked in (_COMFYUI, _GPT_OSS):
+        if method != DEFAULT_DIALECT and any(map(marked.recognizes, tensors)):
+            return marked
     if method:
         try:
             return _READ_ONLY.get(str(method)) or named(str(method))

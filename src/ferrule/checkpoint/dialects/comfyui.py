@@ -37,7 +37,7 @@ class ComfyUI(ReadOnlyDialect):
     has_untyped_scales = True
 
     def recognizes(self, tensor: TensorInfo) -> bool:
-        return tensor.name.endswith(MARKER) or is_old_marker(tensor.name)
+        return is_marker(tensor.name)
 
     def settings(self, source: Source) -> Json:
         layers = {}
@@ -66,9 +66,9 @@ class ComfyUI(ReadOnlyDialect):
         return Packing(high_nibble_first=data.dtype is UINT8, swizzled=scale.dtype.bits == 8)
 
 
-def is_old_marker(name: str) -> bool:
-    """Whether it is the tensor that marks a whole model as having `.scale_weight`s."""
-    return name.rpartition(".")[2] == "scaled_fp8"
+def is_marker(name: str) -> bool:
+    """Whether it marks a layer, or in older files the whole model, as quantized."""
+    return name.endswith((MARKER, ".scaled_fp8")) or name == "scaled_fp8"
 
 
 def _read_marker(tensor: TensorInfo) -> Json:

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from ferrule.checkpoint.dialects import detect
 from ferrule.checkpoint.dialects.base import Declaration, Suffixes
-from ferrule.checkpoint.dialects.comfyui import is_old_marker
+from ferrule.checkpoint.dialects.comfyui import is_marker
 from ferrule.checkpoint.dialects.strays import WEIGHT, strays
 from ferrule.checkpoint.files.companions import CONFIG, MISTRAL_CONFIG, MODELOPT_CONFIG
 from ferrule.checkpoint.files.io import read_whole
@@ -41,14 +41,14 @@ _INPUT_SCALES = (
     "qscale_act",
     "scale_input",
 )
-_EXTRAS = ("weight_shape", "weight_zero_point", "input_zero_point", "comfy_quant")
+_EXTRAS = ("weight_shape", "weight_zero_point", "input_zero_point")
 # Without these the stored codes are not the weight, and no other dialect has a place for them.
 _CORRECTIONS = ("pre_quant_scale", "weight_g_idx", "svdquant_lora_a", "biases")
 _UNDECLARED = [format for format in FORMATS.values() if format.element.bits != 6]
 
 
 class Model:
-    """Every tensor is part of exactly one of `weights`, unless there is something `unreadable`."""
+    """Every tensor is in `markers` or in one of `weights`, unless something is `unreadable`."""
 
     def __init__(self, location: Location) -> None:
         self.source = source = open_source(location)
@@ -58,7 +58,9 @@ class Model:
         #: Tensors whose values cannot be known.
         self.unreadable: list[Finding] = []
         self._rest = dict(source.tensors)
-        weights = self._with_markers([*self._quantized()])
+        #: ComfyUI's descriptions of the weights, which no result may keep.
+        self.markers = [self._rest.pop(name) for name in source.tensors if is_marker(name)]
+        weights = [*self._quantized()]
         self.unreadable += strays(self._rest)
         shapes = {name: tensor.shape for name, tensor in self._rest.items()}
         shapes |= {weight.name: weight.dense_shape for weight in weights}
@@ -213,14 +215,6 @@ class Model:
             f"{format.name} for {list(weight.shape)} needs {kind} "
             f"of shape {list(_scale_shape(format, weight))}",
         )
-
-    def _with_markers(self, weights: list[Weight]) -> list[Weight]:
-        """ComfyUI's older files mark the whole model with a tensor, which goes with the scales."""
-        names = [*filter(is_old_marker, self._rest)]
-        if not (names and weights):
-            return weights
-        extras = (*weights[0].extras, *map(self._rest.pop, names))
-        return [replace(weights[0], extras=extras), *weights[1:]]
 
 
 def _part(name: str, suffix: str) -> str:
