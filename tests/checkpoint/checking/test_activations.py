@@ -168,3 +168,15 @@ def test_layers_that_releases_leave_plain_without_listing_them(tmp_path, module,
     config = {"num_hidden_layers": 2, "quantization_config": declared}
 
     assert checkpoint.check(save(tmp_path, tensors, config)).ok == is_sound
+
+
+def test_a_dequantized_model_has_only_its_weights(tmp_path):
+    source = save(tmp_path / "source", *calibrated())
+
+    report = checkpoint.dequantize(source, tmp_path / "plain")
+    checkpoint.convert(source, tmp_path / "converted", CT)
+
+    assert all(name.endswith(".weight") for name in load(tmp_path / "plain"))
+    assert {f"{KEYS}.k_scale", f"{KEYS}.input_scale"} <= {*report.dropped}
+    assert checkpoint.check(tmp_path / "plain", source).findings == ()
+    assert checkpoint.check(tmp_path / "converted", source).findings == ()

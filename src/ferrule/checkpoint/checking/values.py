@@ -13,6 +13,7 @@ import numpy as np
 
 from ferrule.checkpoint.checking import metadata, other_dtypes
 from ferrule.checkpoint.checking.loaders import verdicts
+from ferrule.checkpoint.dialects import kv_cache
 from ferrule.checkpoint.dialects.libraries import assumptions
 from ferrule.checkpoint.dialects.model import Model
 from ferrule.checkpoint.files.io import Array, Buffers
@@ -263,6 +264,9 @@ def _has_swapped_nibbles(weight: Weight, partner: Weight) -> bool:
 
 def _unmatched(model: Model, original: Model) -> Iterator[Finding]:
     known = {finding.tensor.removesuffix("_packed") for finding in model.unreadable}
+    # The cache's scales are named by the dialect, and a dequantized model has none.
+    cache = {*kv_cache.scale_names(model), *kv_cache.scale_names(original)}
+    known |= cache
     for name, other in original.weights.items():
         weight = model.weights.get(name)
         if weight is None and name not in known:
@@ -271,5 +275,5 @@ def _unmatched(model: Model, original: Model) -> Iterator[Finding]:
             yield replace(finding, severity="warning") if is_tied else finding
         elif weight and (message := _mismatch(weight, other)):
             yield Finding("error", "original", name, message)
-    for name in sorted(model.weights.keys() - original.weights.keys()):
+    for name in sorted(model.weights.keys() - original.weights.keys() - cache):
         yield Finding("warning", "original", name, "is not in the original")

@@ -38,6 +38,8 @@ class Plan:
     warnings: list[str]
     #: The names of the loaders that load the result.
     loads_in: tuple[str, ...] = ()
+    #: Tensors of the source that have no step.
+    omitted: Sequence[str] = ()
     companions: Companions = field(init=False)
 
     def __post_init__(self) -> None:
@@ -72,7 +74,9 @@ class Plan:
             if tensor
         ]
         # The experts of a stack share its tensors.
-        return [*dict.fromkeys([*names, *(marker.name for marker in self.model.markers)])]
+        return [
+            *dict.fromkeys([*names, *self.omitted, *(marker.name for marker in self.model.markers)])
+        ]
 
 
 def plan_quantize(
@@ -163,14 +167,15 @@ def plan_convert(model: Model, dialect: Dialect, dynamic_inputs: bool, audience:
 
 def plan_dequantize(model: Model, element: DType | None) -> Plan:
     _require_quantized(model)
-    steps = [Step(weight, weight.expanded(element)) for weight in model.weights.values()]
+    omitted = kv_cache.scale_names(model)
+    steps = [Step(w, w.expanded(element)) for w in model.weights.values() if w.name not in omitted]
     steps = stacking.restack(steps, model.architecture)
     documents = model.source.configs(None)
     config = documents.get(CONFIG, {})
     if element:  # Or else a loader would round the values to the old type.
         config |= {key: element.name for key in ("dtype", "torch_dtype") if key in config}
     settings = {"command": "dequantize", "dtype": element and element.name}
-    return Plan(model, settings, steps, documents, [])
+    return Plan(model, settings, steps, documents, [], omitted=omitted)
 
 
 def _declared(

@@ -49,6 +49,16 @@ def scales(model: Model) -> Iterator[CacheScale]:
             yield CacheScale(weight, match["attention"], match["kind"])
 
 
+def scale_names(model: Model) -> list[str]:
+    """The scales that are surely the cache's. vLLM fails on them in a model that is unquantized."""
+    is_sure = is_declared(model)
+    return [
+        weight.name
+        for weight, attention, kind in scales(model)
+        if is_sure or weight.name != f"{attention}.{kind}_scale"
+    ]
+
+
 def renamed(weight: Weight, model: Model, dialect: Dialect) -> Weight:
     """A plain tensor as `dialect` stores it, which is as it was unless it is such a scale."""
     match = weight.count == 1 and _SCALE.fullmatch(weight.name)
