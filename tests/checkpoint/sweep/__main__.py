@@ -1,7 +1,8 @@
 """Quantizes a tiny model of every architecture of transformers, and loads the result there.
 
 Prints a line for each as it goes, and then the counts. Exits with 1 if one is wrong, or fails to
-load without a warning, or if too few of the causal language models are right.
+load without a warning, or if too few of the causal language models are right. The real models are
+downloaded, and DETR needs timm.
 """
 
 import argparse
@@ -34,7 +35,9 @@ def examine(name, options, folder):
             model.save_pretrained(original)
     except Exception as error:
         return Verdict("fails" if name in REAL else "unbuilt", describe(error))
-    return judge(cls, original, folder, **options)
+    verdict = judge(cls, original, folder, **options)
+    is_excused = verdict.outcome == "unbuilt"
+    return verdict._replace(outcome="fails") if is_excused and name in REAL else verdict
 
 
 def in_child(name, options, seconds):

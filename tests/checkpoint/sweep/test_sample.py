@@ -83,6 +83,7 @@ def test_experts_that_only_vllm_reads_dequantize_to_a_model_that_loads(tmp_path,
     [
         ("dinov2", "bfloat16", {}, "warned", "any quantized dinov2"),
         ("gemma2", "float32", MIXED, "warned", "inside a float32 model"),
+        ("t5", "bfloat16", {"recipe_for": {"*.o": "fp8"}}, "warned", "FP4 layers lack"),
         ("llava", "bfloat16", MIXED, "refused", "renames llava's layers"),
     ],
 )

@@ -130,6 +130,12 @@ def _late_expansion_limitations(checkpoint: Description) -> Iterator[Limitation]
         if architecture.role(weight.name) in (Role.LINEAR, Role.TOWER)
         and not _is_merged(architecture, weight.module)
     ]
+    touching = architecture.families & (families.WEIGHT_BUFFERS | families.INITIALIZED_BY_NAME)
+    if touching and any(weight.format and weight.format.is_packed for weight in linear):
+        yield Limitation(
+            f"transformers initializes {min(touching)}'s weights by a name that FP4 layers lack",
+            remedy="use fp8-channel",
+        )
     plain = [w.data.dtype for w in checkpoint.weights if w.has_values and not w.format]
     dtype = architecture.dtype or next(iter(plain), BFLOAT16)
     narrow = [w.format for w in linear if w.format and w.format.scale is not FLOAT32]
