@@ -18,7 +18,9 @@ _FOR_LOADERS = ("dialect", "dynamic_activations", "loaders", "servers_only")
 
 def quantize(options: Namespace) -> int:
     """Quantize a model's linear layers to FP8 or FP4."""
-    options.recipe_for = dict(options.recipe_for)
+    # The last match counts, so a pattern that is repeated takes its last place.
+    last = {pattern: place for place, (pattern, _) in enumerate(options.recipe_for)}
+    options.recipe_for = dict(options.recipe_for[place] for place in sorted(last.values()))
     names = ("recipe", "rule", "recipe_for", "ignore", *_FOR_LOADERS)
     return _write("Quantizing", checkpoint.quantize, options, *names)
 

@@ -180,3 +180,21 @@ def test_a_dequantized_model_has_only_its_weights(tmp_path):
     assert {f"{KEYS}.k_scale", f"{KEYS}.input_scale"} <= {*report.dropped}
     assert checkpoint.check(tmp_path / "plain", source).findings == ()
     assert checkpoint.check(tmp_path / "converted", source).findings == ()
+
+
+@pytest.mark.parametrize("is_declared", [True, False])
+@pytest.mark.parametrize("dialect", [CT, "modelopt", "fp8", "mxfp8"])
+def test_the_caches_scales_are_compared_under_any_name_and_shape(tmp_path, dialect, is_declared):
+    tensors, config = calibrated()
+    if not is_declared:
+        del config["quantization_config"]["kv_cache_quant_algo"]
+    first, second, out = save(tmp_path / "a", tensors, config), tmp_path / "b", tmp_path / "out"
+    checkpoint.convert(first, second, CT)
+
+    checkpoint.convert(second, out, dialect)
+
+    assert checkpoint.check(out, first).findings == checkpoint.check(out, second).findings == ()
+    result = load(out)
+    name = next(name for name in result if name.endswith(".v_scale"))
+    save(out, result | {name: result[name] * 100})
+    assert [f.tensor for f in checkpoint.check(out, first).findings] == [name]

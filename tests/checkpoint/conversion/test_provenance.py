@@ -89,3 +89,34 @@ def test_overwriting_replaces_our_card_until_the_user_edits_it(tmp_path):
     card.write_text(edited)
     report = checkpoint.quantize(source, card.parent, "mxfp4", overwrite=True)
     assert card.read_text() == edited and "README.md" in str(report.warnings)
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        "base_model:\n- a/b\n# The second.\n- c/d\n",
+        "base_model:\n\n  - a/b\n\n  - c/d\n",
+        "base_model:\r\n- a/b\r\n\r\n- c/d\r\n",
+        '"base_model": [\n  a/b,\n  c/d\n]\n',
+    ],
+)
+def test_no_item_of_the_old_base_model_is_left(entry, tmp_path):
+    front = f"---\ntags:\n- x\n{entry}\n# Kept.\nlicense: mit\n---\n"
+
+    checkpoint.quantize(model(snapshot(tmp_path), front + BODY), tmp_path / "out", "mxfp8")
+
+    card = ModelCard.load(tmp_path / "out" / "README.md")
+    assert (card.data.tags, card.data.license) == (["x"], "mit")
+    assert card.data.base_model == "owner/tiny-v1.5"
+    assert "# Kept." in (tmp_path / "out" / "README.md").read_text()
+
+
+@pytest.mark.parametrize(("relation", "kept"), [("quantized", None), ("finetune", "finetune")])
+def test_a_dequantized_model_is_not_called_quantized(relation, kept, tmp_path):
+    front = f"---\nbase_model_relation: {relation}\nbase_model: a/b\n---\n"
+    checkpoint.quantize(model(tmp_path / "tuned", front + BODY), tmp_path / "q", "fp8")
+
+    checkpoint.dequantize(tmp_path / "q", tmp_path / "plain")
+
+    data = ModelCard.load(tmp_path / "plain" / "README.md").data
+    assert (data.base_model, data.get("base_model_relation")) == ("a/b", kept)

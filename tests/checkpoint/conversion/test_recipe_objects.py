@@ -76,3 +76,10 @@ def test_a_recipe_that_no_checkpoint_can_hold_is_refused(recipe, options, words,
     with pytest.raises(ferrule.CheckpointError, match=words):
         checkpoint.quantize(source, tmp_path / "result", recipe, **options)
     assert not (tmp_path / "result").exists()
+
+
+@pytest.mark.parametrize("block", [(1, None), (128, 128)])
+def test_the_report_names_a_search(block, tmp_path):
+    source = save(tmp_path / "source", {DOWN: noise(128, 128)}, LLAMA)
+    recipe = recipes.Blockwise("e4m3", block, pow2=False, rule="search")
+    assert checkpoint.quantize(source, tmp_path / "result", recipe).rule == "search"

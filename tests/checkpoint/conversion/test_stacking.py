@@ -29,14 +29,15 @@ FAMILIES = {
 }
 
 
-def write(folder, family):
+def write(folder, family, inner=INNER, transposed=None, hidden_size=HIDDEN):
     """Two layers. Returns what is stored, and each expert's layers as `[out, in]`."""
-    block, (gate_up, down), transposed = FAMILIES[family]
+    block, (gate_up, down), usual = FAMILIES[family]
+    transposed = usual if transposed is None else transposed
     torch.manual_seed(0)
     stored, single = {}, {}
     for layer in ("model.layers.0.", "model.layers.1."):
-        gates, ups = torch.randn(2, EXPERTS, INNER, HIDDEN).bfloat16()
-        downs = torch.randn(EXPERTS, HIDDEN, INNER).bfloat16()
+        gates, ups = torch.randn(2, EXPERTS, inner, HIDDEN).bfloat16()
+        downs = torch.randn(EXPERTS, HIDDEN, inner).bfloat16()
         stored[layer + "self_attn.o_proj.weight"] = torch.randn(HIDDEN, HIDDEN).bfloat16()
         for name, stack in ((gate_up, torch.cat([gates, ups], 1)), (down, downs)):
             stored[layer + block + name] = (stack.mT if transposed else stack).contiguous()
@@ -45,7 +46,7 @@ def write(folder, family):
                 single[f"{layer}{block}experts.{number}.{leaf}_proj.weight"] = matrix
     folder.mkdir()
     safetensors.save_file(stored, folder / "model.safetensors")
-    config = {"model_type": family, "dtype": "bfloat16", "hidden_size": HIDDEN}
+    config = {"model_type": family, "dtype": "bfloat16", "hidden_size": hidden_size}
     (folder / "config.json").write_text(json.dumps(config))
     return stored, single
 
@@ -70,9 +71,8 @@ def test_each_expert_gets_its_own_values_and_dequantize_stacks_them(tmp_path, mo
     assert all(is_near(written[n].float() * written[n + "_scale"], t) for n, t in single.items())
     assert report.bytes_before == sum(tensor.nbytes for tensor in stored.values())
     for name, tensor in (single if family == "qwen3_5_moe" else stored).items():
-        is_turned = family == "qwen3_vl_moe" and tensor.ndim == 3  # Back as transformers saves it.
-        assert is_near(plain[name], tensor.mT if is_turned else tensor)
-    for result, original in (("q", "in"), ("plain", "q")):
+        assert is_near(plain[name], tensor)
+    for result, original in (("q", "in"), ("plain", "q"), ("plain", "in")):
         findings = checkpoint.check(tmp_path / result, tmp_path / original).findings
         assert not [f for f in findings if f.severity == "error" or f.kind == "original"]
 
@@ -126,3 +126,47 @@ def test_experts_are_stacked_across_shards_and_only_if_none_is_missing(tmp_path)
     (tmp_path / "q/a.safetensors").unlink()
     with pytest.raises(CheckpointError, match="some are missing"):
         checkpoint.dequantize(tmp_path / "q", tmp_path / "broken")
+
+
+@pytest.mark.parametrize("hidden_size", [HIDDEN, None])
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("inner", [HIDDEN // 2, HIDDEN, INNER])
+def test_qwen3_vl_is_read_in_either_order_even_where_a_stack_is_square(
+    tmp_path, inner, transposed, hidden_size
+):
+    stored, single = write(tmp_path / "in", "qwen3_vl_moe", inner, transposed, hidden_size)
+
+    checkpoint.quantize(tmp_path / "in", tmp_path / "q", "fp8-channel", loaders=["vllm"])
+    report = checkpoint.dequantize(tmp_path / "q", tmp_path / "plain")
+
+    written, plain = read(tmp_path / "q"), read(tmp_path / "plain")
+    assert all(is_near(written[n].float() * written[n + "_scale"], t) for n, t in single.items())
+    # transformers does not turn a square stack, and vLLM turns every one.
+    has_square = inner != INNER
+    for name, tensor in stored.items():
+        is_turned = tensor.ndim == 3 and transposed == has_square
+        assert is_near(plain[name], tensor.mT if is_turned else tensor)
+    assert any("vLLM does not load" in text for text in report.warnings) == has_square
+    assert checkpoint.check(tmp_path / "plain", tmp_path / "in").findings == ()
+
+
+def test_a_square_stack_without_its_sibling_is_refused(tmp_path):
+    stored, _ = write(tmp_path / "in", "qwen3_vl_moe", HIDDEN // 2)
+    del stored["model.layers.1.mlp.experts.down_proj"]
+    safetensors.save_file(stored, tmp_path / "in/model.safetensors")
+
+    with pytest.raises(CheckpointError, match=r"cannot tell whether model.layers.1.*gate_up_proj"):
+        checkpoint.quantize(tmp_path / "in", tmp_path / "q", "fp8", loaders=["vllm"])
+
+
+def test_copied_stacks_of_qwen3_vl_load_only_where_their_order_is_read(tmp_path):
+    write(tmp_path / "published", "qwen3_vl_moe")
+    write(tmp_path / "saved", "qwen3_vl_moe", transposed=False)
+    write(tmp_path / "square", "qwen3_vl_moe", HIDDEN // 2)
+
+    published = checkpoint.quantize(tmp_path / "published", tmp_path / "a", "fp8")
+    saved = checkpoint.quantize(tmp_path / "saved", tmp_path / "b", "fp8")
+
+    assert (published.loads_in, saved.loads_in) == (("transformers", "vllm"), ("transformers",))
+    with pytest.raises(CheckpointError, match=r"takes a square stack.*--for vllm"):
+        checkpoint.quantize(tmp_path / "square", tmp_path / "c", "fp8")

@@ -384,3 +384,70 @@ def test_llama_4_is_converted_expert_by_expert_with_its_input_scales(tmp_path):
     result, module = load(tmp_path / "b"), "model.layers.0.mlp.experts.1.up_proj"
     np.testing.assert_array_equal(decode(result, f"{module}.weight"), values[1, 32:] / 2)
     assert result[f"{module}.input_global_scale"] == 4
+
+
+@pytest.mark.parametrize("layout", ["swizzled", "compact"])
+def test_the_config_that_the_warning_spells_gives_the_low_nibble_first(tmp_path, layout):
+    tensors, truth = nvfp4((128, 128), swizzled=layout == "swizzled")
+    header = {"_quantization_metadata": {"layers": {MODULE: {"format": "nvfp4"}}}}
+    source = write(tmp_path / "source", tensors, header=header)
+    (warning,) = checkpoint.dequantize(source, tmp_path / "assumed").warnings
+    config = warning[warning.index("{") : warning.rindex("}") + 1]
+    (source / "config.json").write_text(config.replace("swizzled", layout))
+
+    checkpoint.dequantize(source, tmp_path / "out", "float32")
+
+    np.testing.assert_array_equal(load(tmp_path / "out")[WEIGHT], truth[WEIGHT])
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "loads"),
+    [
+        ("qwen3_moe", "model.layers.0.mlp.switch_mlp.up_proj.weight", False),
+        ("qwen3_5", "language_model.model.norm.weight", False),
+        ("llama", "model.norm.weight", True),
+    ],
+)
+def test_no_loader_is_claimed_for_what_mlx_has_rearranged(tmp_path, family, name, loads):
+    tensors = {WEIGHT: noise(32, 32), name: noise(2, 32, 32) if "switch" in name else noise(32)}
+    source, out = save(tmp_path / "source", {}, {"model_type": family}), tmp_path / "out"
+    save_file(source / "model.safetensors", tensors, {"format": "mlx"})
+
+    report = checkpoint.quantize(source, out, "nvfp4")
+
+    expected = ("transformers", "vllm", "llama.cpp") if loads else ()
+    assert report.loads_in == checkpoint.check(out).loads_in == expected
+    if not loads:
+        with pytest.raises(ferrule.CheckpointError, match="laid out for MLX, and not for vLLM"):
+            checkpoint.quantize(source, tmp_path / "named", "nvfp4", loaders=["vllm"])
+
+
+@pytest.mark.parametrize("form", [mistral, comfy_fp8])
+def test_no_loader_is_claimed_for_another_librarys_names(tmp_path, form):
+    source, _ = form(tmp_path / "source")
+    (source / "config.json").write_text(json.dumps({"model_type": "mistral"}))
+
+    assert checkpoint.convert(source, tmp_path / "out", "compressed-tensors").loads_in == ()
+
+
+@pytest.mark.parametrize(
+    ("leaf", "scale", "shape", "is_plain"),
+    [
+        ("mask", "scale", (128,), True),
+        ("bias", "scale_attn", (), True),
+        ("table", "logit_scale", (), True),
+        ("position_ids", "layer_scale", (128,), True),
+        ("table", "table_scale", (), False),
+        ("table", "scales", (128,), False),
+        ("packed", "scale", (), False),
+        ("w", "absmax", (), False),
+    ],
+)
+def test_a_buffer_of_integers_is_told_from_codes(tmp_path, leaf, scale, shape, is_plain):
+    own = {f"{OTHER}.{leaf}": BYTES, f"{OTHER}.{scale}": np.ones(shape, np.float32)}
+    source = save(tmp_path / "source", {WEIGHT: noise(32, 32), **own})
+
+    assert checkpoint.check(source).ok == is_plain
+    if is_plain:
+        checkpoint.quantize(source, tmp_path / "out", "fp8")
+        np.testing.assert_array_equal(load(tmp_path / "out")[f"{OTHER}.{leaf}"], BYTES)

@@ -3,6 +3,7 @@
 import pytest
 
 from ferrule import CheckpointError, checkpoint
+from ferrule.cli import app
 from tests.checkpoint.support import (
     EMBEDDING,
     LLAMA,
@@ -204,3 +205,97 @@ def test_no_loader_takes_a_model_without_a_config(tmp_path, out):
         checkpoint.quantize(bare, out, "nvfp4", loaders=["vllm"])
     assert checkpoint.quantize(bare, out, "nvfp4", servers_only=True).loads_in == ()
     assert checkpoint.check(out).ok and not checkpoint.check(out, loaders=["vllm"]).ok
+
+
+@pytest.mark.parametrize("dialect", ["compressed-tensors", "modelopt"])
+@pytest.mark.parametrize("name", [K, UP_0])
+def test_unlike_global_scales_keep_vllm_out(tmp_path, mixture, out, name, dialect):
+    source = tmp_path / "source"
+    checkpoint.quantize(mixture, tmp_path / "first", "nvfp4", loaders=["vllm"])
+    tensors = load(tmp_path / "first")
+    tensors[f"{name}_global_scale"] *= 2
+    save(source, tensors, config_of(tmp_path / "first"))
+
+    with pytest.raises(CheckpointError, match=r"one global scale.*ferrule quantize"):
+        checkpoint.convert(source, out, dialect, loaders=["vllm"])
+    report = checkpoint.convert(source, out, "modelopt")
+
+    assert "vllm" not in report.loads_in and warned(report, "vLLM would misread")
+    found = checkpoint.check(out)
+    assert "one global scale" in found.fails_in["vllm"] and found.loads_in == report.loads_in
+    checkpoint.quantize(out, tmp_path / "mended", "nvfp4", loaders=["vllm"])
+    assert checkpoint.check(tmp_path / "mended", loaders=["vllm"]).ok
+
+
+def test_a_new_global_scale_beside_one_that_is_kept_keeps_vllm_out(tmp_path, dense, out):
+    options = {"recipe_for": {"k_proj": "fp8"}, "loaders": ["transformers"]}
+    checkpoint.quantize(dense, tmp_path / "mixed", "nvfp4", **options)
+
+    report = checkpoint.convert(tmp_path / "mixed", out, "modelopt")
+
+    assert "vllm" not in report.loads_in and "vllm" in checkpoint.check(out).fails_in
+
+
+def test_a_pattern_that_is_repeated_counts_in_its_last_place(dense, out):
+    pairs = ("up_proj=fp8", "*.mlp.*=mxfp8", "up_proj=fp8-channel")
+    flags = [f"--recipe-for={pair}" for pair in pairs]
+
+    assert app.run(["quantize", str(dense), str(out), "--recipe", "nvfp4", *flags]) == 0
+
+    assert entry_of(checkpoint.check(out), UP).format == "fp8-channel"
+
+
+@pytest.mark.parametrize(
+    ("pattern", "text"),
+    [
+        ("lm_head", "matches no tensor"),
+        ("embed_tokens", "has no effect, as all that it matches stays unquantized"),
+        ("up_proj", "has no effect"),
+    ],
+)
+def test_a_recipe_for_that_does_nothing_is_pointed_out(dense, out, pattern, text):
+    options = {"recipe_for": {pattern: "fp8"}, "ignore": ["up_proj", "lm_head"]}
+
+    report = checkpoint.quantize(dense, out, "nvfp4", **options)
+
+    assert warned(report, f"--recipe-for {pattern} {text}")
+    assert not warned(report, "--ignore lm_head")
+
+
+@pytest.fixture
+def gpt_oss(tmp_path):
+    tensors = {Q: noise(64, 64), "lm_head.weight": noise(64, 64)}
+    for number in range(2):
+        tensors[f"model.layers.{number}.mlp.experts.gate_up_proj"] = noise(2, 64, 128)
+        tensors[f"model.layers.{number}.mlp.experts.down_proj"] = noise(2, 64, 64)
+    return save(tmp_path / "gpt_oss", tensors, {**LLAMA, "model_type": "gpt_oss"})
+
+
+@pytest.mark.parametrize(
+    ("options", "stacks", "warning"),
+    [
+        ({"ignore": ["lm_head"]}, 4, None),
+        ({"ignore": ["*.self_attn.*"]}, 4, None),
+        ({"recipe_for": {"*.experts.*": "mxfp4"}}, 4, None),
+        ({"ignore": ["model.layers.1"]}, 2, "vLLM would not load"),
+        ({"ignore": ["*.experts.*"]}, 0, "stay unquantized"),
+        ({"recipe_for": {"q_proj": "fp8"}}, 0, "--recipe-for needs the compressed-tensors"),
+        ({"dynamic_activations": True}, 0, "--dynamic-activations needs the compressed-tensors"),
+    ],
+)
+def test_gpt_oss_keeps_its_own_dialect_where_it_can(gpt_oss, out, options, stacks, warning):
+    report = checkpoint.quantize(gpt_oss, out, "mxfp4", **options)
+
+    assert sum(name.endswith("_blocks") for name in load(out)) == stacks
+    assert warned(report, warning) if warning else report.warnings == ()
+    assert checkpoint.check(out, gpt_oss).ok
+
+
+def test_gpt_oss_experts_are_left_out_a_layer_at_a_time(gpt_oss, out):
+    with pytest.raises(CheckpointError, match="both of the layer's stacks"):
+        checkpoint.quantize(gpt_oss, out, "mxfp4", ignore=["down_proj"])
+
+    checkpoint.quantize(gpt_oss, out, "mxfp4", ignore=["model.layers.1"])
+
+    skipped = config_of(out)["quantization_config"]["modules_to_not_convert"]
+    assert [name for name in skipped if name.endswith("experts")] == ["model.layers.1.mlp.experts"]

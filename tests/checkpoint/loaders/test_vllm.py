@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from ferrule import checkpoint
-from tests.checkpoint.support import RECIPES, config_of
+from tests.checkpoint.support import RECIPES, K, config_of, load, save
 from tests.support import need
 
 PYTHON = os.environ.get("FERRULE_TEST_VLLM")
@@ -161,6 +161,7 @@ def test_vllm_holds_the_right_weights(served, name, recipe, loaders):
         ("granitemoe", "fp8-block", {"dialect": "fp8"}),
         ("granitemoe", "nvfp4", {"dialect": "modelopt"}),
         ("gpt_oss", "mxfp4", {"dialect": "compressed-tensors"}),
+        ("gpt_oss", "mxfp4", {"ignore": ["lm_head"]}),
         ("gpt_oss", "fp8-block", {"dialect": "fp8"}),
         ("gpt_oss", "nvfp4", {"dialect": "modelopt"}),
         ("uneven", "fp8-block", {"loaders": ["vllm"]}),
@@ -213,3 +214,16 @@ def test_stacks_that_the_config_names_only_as_on_disk_are_misread(tmp_path, prob
 
     assert "crash" not in reply and faults(reply)
     assert "is misread by vLLM" in checkpoint.check(out).findings[0].message
+
+
+def test_fused_weights_with_unlike_global_scales_are_misread(tmp_path, probe, originals):
+    out, original = tmp_path / "out", originals("llama")
+    checkpoint.quantize(original, out, "nvfp4")
+    tensors = load(out)
+    tensors[f"{K}_global_scale"] *= 1.001
+    save(out, tensors)
+
+    (fault,) = faults(probe(out, original))
+
+    assert "'split': True" in fault
+    assert "one global scale" in checkpoint.check(out).fails_in["vllm"]

@@ -48,6 +48,7 @@ def expert_formats(folder):
         ("qwen3_5_moe_text", "mxfp4", {}, "mxfp4"),
         ("qwen3_5_moe_text", "fp8-block", {"dialect": "fp8"}, "fp8-block"),
         ("gpt_oss", "mxfp4", {}, "mxfp4"),
+        ("gpt_oss", "mxfp4", {"ignore": ["lm_head"]}, "mxfp4"),
         ("gemma4_text", "nvfp4", {}, "bfloat16"),
         ("kimi_linear", "nvfp4", {}, "fp8-channel"),
         ("olmo_hybrid", "nvfp4", {}, None),
@@ -115,3 +116,20 @@ def test_activations_that_transformers_ignores_are_a_warning(tmp_path, originals
     report = checkpoint.quantize(original, tmp_path / "q", "fp8", dynamic_activations=True)
 
     assert any("ignores --dynamic-activations for gemma2" in text for text in report.warnings)
+
+
+def test_square_stacks_as_published_dequantize_to_what_transformers_reads(tmp_path, monkeypatch):
+    monkeypatch.setitem(tiny.OPTIONS, "qwen3_vl_moe_text", {"moe_intermediate_size": 64})
+    model, source = tiny.build("qwen3_vl_moe"), tmp_path / "source"
+    model.save_pretrained(source)
+    stacks = {n: p for n, p in model.named_parameters() if ".experts." in n}
+    turned = {name: stack.mT.contiguous().detach() for name, stack in stacks.items()}
+    files, path = need("safetensors.torch"), source / "model.safetensors"
+    files.save_file(files.load(path.read_bytes()) | turned, path)
+
+    checkpoint.quantize(source, tmp_path / "q", "fp8-channel", loaders=["vllm"])
+    checkpoint.dequantize(tmp_path / "q", tmp_path / "plain")
+
+    after, _ = verdicts.load(type(model), tmp_path / "plain")
+    assert any(stack.shape[1] == stack.shape[2] for stack in stacks.values())
+    assert max(verdicts.distance(after.get_parameter(n), p) for n, p in stacks.items()) < 0.04

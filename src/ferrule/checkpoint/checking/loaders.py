@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from ferrule.checkpoint.dialects.libraries import arranged_for
 from ferrule.checkpoint.dialects.model import Model
 from ferrule.checkpoint.findings import Finding
 from ferrule.checkpoint.loaders import LOADERS, TRANSFORMERS, VLLM
 from ferrule.checkpoint.loaders.base import Description, Loader
 from ferrule.checkpoint.model.families import fused_group
 from ferrule.checkpoint.model.tiles import read_number
+from ferrule.checkpoint.model.values import read_global_scale
 from ferrule.checkpoint.model.weight import Weight
 from ferrule.quant.formats import FP8
 
@@ -32,13 +34,22 @@ def verdicts(model: Model, named: Sequence[Loader]) -> Verdicts:
     if model.dialect is None or model.declaration is None:
         return Verdicts(findings, (), {})
     weights = [*model.weights.values()]
-    stored = Description(model.architecture, model.dialect, weights, model.source.quantization)
+    stored = Description(
+        model.architecture,
+        model.dialect,
+        weights,
+        model.source.quantization,
+        global_scales=stored_global_scales(weights),
+        arranged_for=arranged_for(model),
+    )
     fails_in = {}
     for loader in LOADERS.values():
         is_expected = loader is TRANSFORMERS and not named and model.dialect.name in loader.dialects
         for found in loader.limitations(stored):
             if loader.name not in fails_in:
                 fails_in[loader.name] = str(found)
+            if found.is_fault:
+                continue
             verb = "is misread by" if found.is_silent else "does not load in"
             subject = "" if found.tensor else "the checkpoint "
             message = f"{subject}{verb} {loader.title}: {found._replace(tensor='')}"
@@ -50,6 +61,17 @@ def verdicts(model: Model, named: Sequence[Loader]) -> Verdicts:
         has_inputs = model.dialect.has_quantized_inputs(stored.config)
         findings += unshared_scales(w for w in weights if w.format == FP8 and has_inputs(w.module))
     return Verdicts(findings, tuple(name for name in LOADERS if name not in fails_in), fails_in)
+
+
+def stored_global_scales(weights: Iterable[Weight]) -> dict[str, float]:
+    """Those of single matrices, by the weight's name."""
+    return {
+        weight.name: float(scale[0])
+        for weight in weights
+        if weight.format and len(weight.shape) == 2
+        if (scale := read_global_scale(weight, weight.within.matrix if weight.within else 0))
+        is not None
+    }
 
 
 def unshared_scales(weights: Iterable[Weight]) -> Iterator[Finding]:

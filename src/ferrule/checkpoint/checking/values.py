@@ -20,7 +20,7 @@ from ferrule.checkpoint.files.io import Array, Buffers
 from ferrule.checkpoint.files.source import Location
 from ferrule.checkpoint.findings import LEAST_SNR_DB, CheckedTensor, Finding, spelled
 from ferrule.checkpoint.loaders import named as named_loaders
-from ferrule.checkpoint.model import tiles
+from ferrule.checkpoint.model import stacks, tiles
 from ferrule.checkpoint.model.families import Role
 from ferrule.checkpoint.model.tiles import Tile
 from ferrule.checkpoint.model.values import (
@@ -84,8 +84,9 @@ def check(
         findings = metadata.all_findings(model)
         sources = [model.source, original.source] if original else [model.source]
         findings += [Finding("warning", "index", "", note) for s in sources for note in s.notes]
-        if original:  # One of the two may have the experts stacked, and the other not.
-            model, original = model.unstacked(original.weights), original.unstacked(model.weights)
+        stored = model
+        if original:
+            model, original = _comparable(model, original)
         findings += [Finding("warning", "config", "", note) for note in assumptions(model)]
         pairs = [(weight, _partner(weight, original)) for weight in model.weights.values()]
         tasks = [task for pair in pairs for task in _tasks(*pair)]
@@ -108,8 +109,9 @@ def check(
             CheckedTensor(weight.name, weight.dense_shape, weight.storage, is_quantized, snr)
         )
     findings += _unmatched(model, original) if original else ()
-    is_sound = all(finding.severity != "error" for finding in findings)
-    judged = verdicts(model, named)
+    # Unlike scales of fused weights harm only the loaders that fuse them, which say so themselves.
+    is_sound = all(f.severity != "error" or f.kind == "fused" for f in findings)
+    judged = verdicts(stored, named)
     findings += judged.findings
     findings.sort(key=lambda finding: finding.severity)
     tensors.sort(key=lambda tensor: (tensor.snr_db is None, tensor.snr_db))
@@ -128,6 +130,16 @@ def value_error(weight: Weight, buffers: Buffers) -> Finding | None:
     """What `check` finds in one weight that has no original."""
     seen = [task.work(buffers) for task in _tasks(weight, None)]
     return _judge(weight, None, seen, ErrorStats())
+
+
+def _comparable(model: Model, original: Model) -> tuple[Model, Model]:
+    """The two with like names and shapes for what they only store differently."""
+    ours, theirs = (stacks.orders_of(m.weights.values(), m.architecture) for m in (model, original))
+    if any({ours[name], theirs[name]} == {False, True} for name in ours.keys() & theirs.keys()):
+        model, original = model.unstacked(), original.unstacked()
+    else:  # One of the two may have the experts stacked, and the other not.
+        model, original = model.unstacked(original.weights), original.unstacked(model.weights)
+    return model, kv_cache.named_like(original, model)
 
 
 def _partner(weight: Weight, original: Model | None) -> Weight | None:
@@ -264,7 +276,7 @@ def _has_swapped_nibbles(weight: Weight, partner: Weight) -> bool:
 
 def _unmatched(model: Model, original: Model) -> Iterator[Finding]:
     known = {finding.tensor.removesuffix("_packed") for finding in model.unreadable}
-    # The cache's scales are named by the dialect, and a dequantized model has none.
+    # A dequantized model has none of the cache's scales.
     cache = {*kv_cache.scale_names(model), *kv_cache.scale_names(original)}
     known |= cache
     for name, other in original.weights.items():

@@ -88,6 +88,7 @@ class Audience(NamedTuple):
         message = f"{loader.title} would {verb} the result. {worst}"
         if self.is_named:
             raise CheckpointError(message, code=Code.FAILED_PRECONDITION)
-        if worst.is_silent and loader in self.primary:
+        # In a dialect that transformers does not read, the advice would lead nowhere.
+        if worst.is_silent and loader in self.primary and TRANSFORMERS not in self.secondary:
             raise CheckpointError(f"{message}; {self.advice(loader)}")
         return f"{message}. --for {loader.name} writes what it loads, or refuses"

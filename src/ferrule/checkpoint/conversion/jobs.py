@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping
 
 from ferrule.checkpoint import dialects
 from ferrule.checkpoint.checking.sources import value_warnings
-from ferrule.checkpoint.conversion import stacking
 from ferrule.checkpoint.conversion.audience import Audience
 from ferrule.checkpoint.conversion.defaults import NAMED_FORMATS, RULES
 from ferrule.checkpoint.conversion.plan import Plan, plan_convert, plan_dequantize, plan_quantize
@@ -60,7 +59,7 @@ def quantize(
     dialect = dialects.DEFAULT_DIALECT if dialect is None else dialect
     format, written = choose(recipe, rule, dialect), dialects.named(dialect)
     given = recipe if isinstance(recipe, Recipe) else None
-    if given and RULES[format]:
+    if given and (RULES[format] or given._rule.name != "amax"):
         rule = given._rule.name
     patterns = [ignore] if isinstance(ignore, str) else [*ignore]
     formats_for = {p: choose(name, None, dialect) for p, name in (recipe_for or {}).items()}
@@ -69,14 +68,13 @@ def quantize(
     audience = Audience.asked(loaders, servers_only)
 
     def plan(model: Model) -> Plan:
-        is_free = not (is_named or formats_for or patterns or dynamic_activations)
         return plan_quantize(
             model,
             format,
             rule,
             given,
             formats_for,
-            stacking.best_dialect(model, format, written) if is_free else written,
+            written if is_named else None,
             patterns,
             dynamic_activations,
             audience,

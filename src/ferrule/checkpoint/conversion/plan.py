@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 
 from ferrule.checkpoint.checking import metadata
-from ferrule.checkpoint.checking.loaders import unshared_scales
+from ferrule.checkpoint.checking.loaders import stored_global_scales, unshared_scales
 from ferrule.checkpoint.conversion import input_scales, selection, stacking
 from ferrule.checkpoint.conversion.audience import Audience
 from ferrule.checkpoint.conversion.defaults import converter_recipe, default_rule, lossless_recipe
@@ -85,14 +85,18 @@ def plan_quantize(
     rule: str | None,
     recipe: Recipe | None,
     formats_for: Mapping[str, Format],
-    dialect: Dialect,
+    dialect: Dialect | None,
     ignore: Sequence[str],
     dynamic_inputs: bool,
     audience: Audience,
 ) -> Plan:
     """Weights that get `format` take `recipe` as it is, or without one the converter's."""
     warnings: list[str] = []
-    model, audience = model.unstacked(), audience.of(model, dialect)
+    if dialect is None:
+        dialect = stacking.best_dialect(
+            model, format, formats_for, ignore, dynamic_inputs, warnings
+        )
+    model, audience = stacking.unstacked(model), audience.of(model, dialect)
     decisions = selection.for_recipe(
         model, format, formats_for, dialect, ignore, audience, warnings
     )
@@ -126,7 +130,7 @@ def plan_quantize(
 def plan_convert(model: Model, dialect: Dialect, dynamic_inputs: bool, audience: Audience) -> Plan:
     _require_quantized(model)
     warnings: list[str] = []
-    model, audience = model.unstacked(), audience.of(model, dialect)
+    model, audience = stacking.unstacked(model), audience.of(model, dialect)
     decisions = selection.for_dialect(model, dialect)
     calibrated = input_scales.carried_formats(model, decisions, dynamic_inputs)
     steps = []
@@ -169,13 +173,14 @@ def plan_dequantize(model: Model, element: DType | None) -> Plan:
     _require_quantized(model)
     omitted = kv_cache.scale_names(model)
     steps = [Step(w, w.expanded(element)) for w in model.weights.values() if w.name not in omitted]
-    steps = stacking.restack(steps, model.architecture)
+    warnings: list[str] = []
+    steps = stacking.restack(steps, model.architecture, warnings)
     documents = model.source.configs(None)
     config = documents.get(CONFIG, {})
     if element:  # Or else a loader would round the values to the old type.
         config |= {key: element.name for key in ("dtype", "torch_dtype") if key in config}
     settings = {"command": "dequantize", "dtype": element and element.name}
-    return Plan(model, settings, steps, documents, [], omitted=omitted)
+    return Plan(model, settings, steps, documents, warnings, omitted=omitted)
 
 
 def _declared(
@@ -190,12 +195,15 @@ def _declared(
     The modules in `kept` have dynamic inputs in the source, and keep them.
     """
     model, targets = plan.model, [step.target for step in plan.steps]
+    global_scales, made_for = _global_scales(plan.steps), libraries.arranged_for(model)
 
     def declare(required: Set[str]) -> tuple[dict[str, Json], Description, list[str]]:
         notes: list[str] = []
         documents = _documents(model, dialect, targets, dynamic_inputs, required | kept, notes)
         config = documents[CONFIG]["quantization_config"]
-        result = Description(model.architecture, dialect, targets, config, dynamic_inputs)
+        result = Description(
+            model.architecture, dialect, targets, config, dynamic_inputs, global_scales, made_for
+        )
         return documents, result, notes
 
     others = [] if dynamic_inputs else [w for w in targets if w.module not in kept]
@@ -219,6 +227,12 @@ def _declared(
         if step.target.format == FP8 and has_inputs(step.target.module):
             plan.steps[position] = replace(step, shares_scale=True)
     return plan
+
+
+def _global_scales(steps: Sequence[Step]) -> dict[str, float | Format | None]:
+    """`convert` keeps the source's. Where it makes new ones, weights of one format share them."""
+    converted = [step.source for step in steps if step.converts and step.target.global_scale]
+    return {weight.name: weight.format for weight in converted} | stored_global_scales(converted)
 
 
 def _with_quantized_inputs(model: Model, steps: Sequence[Step]) -> list[Step]:

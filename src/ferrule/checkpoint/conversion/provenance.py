@@ -49,6 +49,8 @@ def model_card(original: bytes, jobs: list[Json]) -> bytes:
         original = card.with_base_model(
             original, job["source"], "quantized" if job["formats"] else None
         )
+    elif not job["formats"]:
+        original = card.as_unquantized(original)
     return card.with_section(original, _section(jobs))
 
 

@@ -39,12 +39,9 @@ def for_recipe(
     warnings: list[str],
 ) -> list[Decision]:
     """Of the patterns in `formats_for` that match a weight, the last one counts."""
-    ignored = {name for p in ignore for name in _matching(model, "--ignore", p, warnings)}
-    singled_out = {
-        name: own
-        for pattern, own in formats_for.items()
-        for name in _matching(model, "--recipe-for", pattern, warnings)
-    }
+    ignored = ignored_names(model, ignore, warnings)
+    matches = {p: _matching(model, "--recipe-for", p, warnings) for p in formats_for}
+    singled_out = {name: own for p, own in formats_for.items() for name in matches[p]}
 
     def decide(weight: Weight, asked: Format) -> Decision:
         if weight.name in ignored:
@@ -63,8 +60,18 @@ def for_recipe(
     decisions = _keep_together(decisions, format, audience, warnings)
     decisions = _spare_negligible(model, dialect, decisions, format, audience)
     _require_some(model, decisions, f"can be quantized to {format.name}")
+    warnings += _idle_patterns(matches, decisions)
     warnings += _surprises(decisions)
     return decisions
+
+
+def ignored_names(model: Model, patterns: Sequence[str], warnings: list[str]) -> set[str]:
+    # A tied lm_head is not stored, and stays unquantized as the user wants.
+    return {
+        name
+        for pattern in patterns
+        for name in _matching(model, "--ignore", pattern, [] if pattern == "lm_head" else warnings)
+    }
 
 
 def for_dialect(model: Model, dialect: Dialect) -> list[Decision]:
@@ -101,7 +108,7 @@ def _matching(model: Model, flag: str, pattern: str, warnings: list[str]) -> set
         found = {w.name for w in model.weights.values() if any(map(matches, w.names))}
     except CheckpointError as error:
         raise CheckpointError(f"{flag}: {error}") from None
-    if not found and pattern != "lm_head":  # Which is not stored where it is tied.
+    if not found:
         warnings.append(f"{flag} {pattern} matches no tensor")
     return found
 
@@ -206,6 +213,17 @@ def _spare_negligible(
 
 def _quantized_count(decisions: Sequence[Decision]) -> int:
     return sum(decision.weight.count for decision in decisions if decision.format)
+
+
+def _idle_patterns(matches: Mapping[str, set[str]], decisions: Sequence[Decision]) -> Iterator[str]:
+    for pattern, names in matches.items():
+        matched = [decision for decision in decisions if decision.weight.name in names]
+        if matched and not any(decision.format for decision in matched):
+            largest = max(matched, key=lambda decision: decision.weight.count)
+            yield (
+                f"--recipe-for {pattern} has no effect, as all that it matches stays unquantized. "
+                f"{largest.weight.name}: {largest.reason}"
+            )
 
 
 def _surprises(decisions: Sequence[Decision]) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -70,6 +71,23 @@ def renamed(weight: Weight, model: Model, dialect: Dialect) -> Weight:
         module = projection
     data = replace(weight.data, name=f"{module}.{kind}_scale", shape=dialect.scalar_shape)
     return replace(weight, data=data)
+
+
+def named_like(original: Model, model: Model) -> Model:
+    """`original`, with each single scale under the name and in the shape that `model` gives it."""
+
+    def singles(owner: Model) -> dict[tuple[str, ...], Weight]:
+        matches = (_SCALE.fullmatch(name) for name in owner.weights if "scale" in name)
+        found = {match.groups(): owner.weights[match[0]] for match in matches if match}
+        return {key: weight for key, weight in found.items() if weight.count == 1}
+
+    result, wanted = copy.copy(original), singles(model)
+    result.weights = dict(original.weights)
+    for key, weight in singles(original).items():
+        if like := wanted.get(key):
+            del result.weights[weight.name]
+            result.weights[like.name] = replace(weight, name=like.name, shape=like.shape)
+    return result
 
 
 def declare(model: Model, dialect: Dialect, config: Json, side_files: dict[str, Json]) -> list[str]:

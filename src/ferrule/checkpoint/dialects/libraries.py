@@ -13,6 +13,15 @@ from ferrule.core.errors import CheckpointError, Code
 # PEFT's names, and those of diffusers' older adapters and of Kohya's.
 _LORA = re.compile(r"(.*?)[._]lora[._](A|B|down|up)\b.*", re.DOTALL)
 _LIBRARIES = {ComfyUI.name: "ComfyUI", Mlx.name: "MLX", GptOssOriginal.name: "gpt-oss's own code"}
+_MISTRAL = "a loader of Mistral's format"
+# Names that no transformers model has. They also tell a result whose source was such a checkpoint.
+_OWN_NAMES = {
+    _LIBRARIES[Mlx.name]: re.compile(r".*\.switch_(mlp|glu)\."),
+    _LIBRARIES[GptOssOriginal.name]: re.compile(r"block\.\d+\.mlp\.mlp1_weight"),
+    _MISTRAL: re.compile(r"layers\.\d+\.attention\.wq\.weight"),
+}
+# MLX keeps these as transformers has them. In others it renames, stacks, turns or offsets tensors.
+_UNCHANGED_BY_MLX = ("llama", "mistral", "qwen2", "qwen3", "phi3", "gemma", "gemma2", "smollm3")
 
 
 def require_whole_model(model: Model) -> None:
@@ -35,25 +44,45 @@ def require_whole_model(model: Model) -> None:
 
 def result_warnings(model: Model, *, is_quantized: bool) -> list[str]:
     """What stands between a job's result and the library that its source was made for."""
-    config, shards = model.source.config, model.source.shards
-    is_diffusers = "_diffusers_version" in config or "_class_name" in config
-    if is_diffusers or shards[0].path.name.startswith("diffusion_pytorch_model"):
+    library = _library(model)
+    if library == "diffusers":
         if is_quantized:
             return ["this is a diffusers model, and diffusers cannot load the quantized result"]
         return [_renaming("diffusers", "diffusion_pytorch_model")]
     if model.source.params and not is_quantized:
         return [_renaming("Mistral's format", "consolidated")]
-    library = _LIBRARIES.get(model.dialect.name if model.dialect else "")
-    if model.source.params:
-        library = "a loader of Mistral's format"
-    elif not library and any(shard.metadata.get("format") == "mlx" for shard in shards):
-        library = _LIBRARIES[Mlx.name]
     if not (library and is_quantized):
         return []
     return [
         f"the source was made for {library}, which may not load the result: that keeps the "
         "source's names for its layers, and is stored in another dialect"
     ]
+
+
+def arranged_for(model: Model) -> str:
+    """The library whose names and layout the tensors have, unless those are transformers' too."""
+    for library, own in _OWN_NAMES.items():
+        if any(map(own.match, model.weights)):
+            return library
+    library = _library(model)
+    is_unchanged = (
+        library == _LIBRARIES[Mlx.name] and model.architecture.family in _UNCHANGED_BY_MLX
+    )
+    return "" if is_unchanged else library
+
+
+def _library(model: Model) -> str:
+    """The other library that the checkpoint was made for, if there is one."""
+    config, shards = model.source.config, model.source.shards
+    is_diffusers = "_diffusers_version" in config or "_class_name" in config
+    if is_diffusers or shards[0].path.name.startswith("diffusion_pytorch_model"):
+        return "diffusers"
+    if model.source.params:
+        return _MISTRAL
+    if model.dialect and model.dialect.name in _LIBRARIES:
+        return _LIBRARIES[model.dialect.name]
+    is_mlx = any(shard.metadata.get("format") == "mlx" for shard in shards)
+    return _LIBRARIES[Mlx.name] if is_mlx else ""
 
 
 def assumptions(model: Model) -> list[str]:
@@ -67,7 +96,8 @@ def assumptions(model: Model) -> list[str]:
     return [
         "only the header marks the NVFP4 layers, so they are read as ComfyUI reads them, with the "
         "high nibble first and swizzled scales. If ModelOpt exported the file, its low nibble is "
-        'first: write {"quantization_config": {"quant_method": "modelopt"}} to config.json'
+        'first: write {"quantization_config": {"quant_method": "modelopt", "scale_layout": '
+        '"swizzled"}}, or "compact", to config.json beside the file'
     ]
 
 

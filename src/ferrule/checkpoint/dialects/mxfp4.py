@@ -15,6 +15,7 @@ from ferrule.checkpoint.dialects.patterns import parts_or_glob
 from ferrule.checkpoint.files.json_io import Json
 from ferrule.checkpoint.files.safetensors import TensorInfo
 from ferrule.checkpoint.files.source import Source
+from ferrule.checkpoint.model.families import stack_layer
 from ferrule.quant.formats import MXFP4
 
 
@@ -32,7 +33,12 @@ class Mxfp4(Dialect):
         return Declaration(lambda module: [] if skipped(module) else [MXFP4], [MXFP4])
 
     def config(self, contents: Contents) -> Json:
-        return {"quant_method": self.name, "modules_to_not_convert": unquantized(contents)}
+        # transformers asks about the module that holds a layer's two stacks.
+        layers = {*map(stack_layer, contents.dense_stacks)} - {
+            *map(stack_layer, contents.quantized)
+        }
+        skipped = sorted({*unquantized(contents), *layers})
+        return {"quant_method": self.name, "modules_to_not_convert": skipped}
 
 
 class GptOssOriginal(ReadOnlyDialect):

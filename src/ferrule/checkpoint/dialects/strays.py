@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from ferrule.checkpoint.files.safetensors import TensorInfo
@@ -25,16 +26,24 @@ _FOREIGN = {
 }
 _CODE_TYPES = ("int8", "uint8", "int16", "uint16", "int32", "uint32")
 _HINT = re.compile(r"scale|absmax|codebook")
+_BARE_HINT = re.compile(r"(scale|absmax|codebook)s?")
+_CODES = re.compile(r"weight|_proj|kernel|code|pack|quant|block|data|(^|_)(q|q?w\d?)($|_)", re.I)
+_BUFFER = re.compile(r"mask|bias")
 
 
 def strays(tensors: Mapping[str, TensorInfo]) -> Iterator[Finding]:
     """Faults among `tensors`, which would otherwise all be taken for unquantized."""
     parts = {name: name.rpartition(".") for name in tensors}
-    scales = {module: name for name, (module, _, leaf) in parts.items() if _HINT.search(leaf)}
+    scales: dict[str, list[TensorInfo]] = defaultdict(list)
+    for name, (module, _, leaf) in parts.items():
+        if module and _HINT.search(leaf):
+            scales[module].append(tensors[name])
     for name, tensor in tensors.items():
         module, _, leaf = parts[name]
         is_narrow = tensor.dtype.bits <= 8 and bool(tensor.dtype.exponent_bits)
         may_be_codes = len(tensor.shape) > 1 and (is_narrow or tensor.dtype.name in _CODE_TYPES)
+        beside = scales.get(module, ()) if may_be_codes and not _HINT.search(leaf) else ()
+        scale = next((s for s in beside if is_narrow or _may_scale(s, tensor)), None)
         # A model may have a parameter of this name of its own, but not beside a weight.
         is_comfy_scale = leaf == "scale_weight" and f"{module}.weight" in tensors
         if leaf in _FOREIGN:
@@ -47,11 +56,22 @@ def strays(tensors: Mapping[str, TensorInfo]) -> Iterator[Finding]:
         ):
             message = "is a scale with no quantized weight that it could belong to"
             yield Finding("error", "scale", name, message)
-        elif may_be_codes and module and module in scales and not _HINT.search(leaf):
+        elif scale:
             message = (
-                f"is {tensor.dtype} beside {scales[module]}, so it is quantized, "
+                f"is {tensor.dtype} beside {scale.name}, so it is quantized, "
                 "in a form that no config names or that Ferrule does not read"
             )
             yield Finding("error", "config", name, message)
         elif is_narrow and WEIGHT.fullmatch(name):
             yield Finding("error", "scale", name, f"is {tensor.dtype}, and has no scale")
+
+
+def _may_scale(scale: TensorInfo, integers: TensorInfo) -> bool:
+    """Plain models have masks and tables of integers too, and parameters such as `logit_scale`."""
+    leaf, scale_leaf = (tensor.name.rpartition(".")[2] for tensor in (integers, scale))
+    if scale_leaf.startswith(f"{leaf}_") or scale_leaf.endswith(f"_{leaf}"):
+        return True
+    if _BUFFER.search(leaf):
+        return False
+    is_grid = len(scale.shape) > 1 or bool(_BARE_HINT.fullmatch(scale_leaf))
+    return bool(_CODES.search(leaf)) or (is_grid and scale.count > 1)

@@ -13,7 +13,10 @@ CARD = Path("README.md")
 _FRONT_MATTER = re.compile(
     rb"\A(?:\xef\xbb\xbf)?\s*---\r?\n(.*?)^---[ \t\r]*$\n?", re.DOTALL | re.MULTILINE
 )
-_BASE_MODEL = re.compile(rb"^base_model(_relation)?[ \t]*:.*\n([ \t-].*\n)*", re.MULTILINE)
+# A key and its value, which goes on past comments and blank lines until the next key.
+_ENTRY = rb"""^["']?%s["']?[ \t]*:.*\n((\r?\n|#.*\n)*[ \t\]}-].*\n)*"""
+_BASE_MODEL = re.compile(_ENTRY % rb"base_model(_relation)?", re.MULTILINE)
+_RELATION = re.compile(_ENTRY % rb"base_model_relation", re.MULTILINE)
 _HEADING = "## How this checkpoint was made"
 # It ends the section, with a digest of all that comes before it.
 _SEAL = rb"<!-- ferrule ([0-9a-f]{16}) -->\n"
@@ -26,6 +29,15 @@ def with_base_model(card: bytes, model_id: str, relation: str | None) -> bytes:
     own = f"base_model: {model_id}\n" + (f"base_model_relation: {relation}\n" if relation else "")
     is_empty = others.strip() == b"{}"  # As huggingface_hub writes a card with no metadata.
     return b"---\n" + (b"" if is_empty else others) + own.encode() + b"---\n" + body
+
+
+def as_unquantized(card: bytes) -> bytes:
+    """The card without `base_model_relation: quantized`."""
+    found = _FRONT_MATTER.match(card)
+    entry = found and _RELATION.search(card, *found.span(1))
+    if not entry or b"quantized" not in re.sub(rb"#.*", b"", entry[0]):
+        return card
+    return card[: entry.start()] + card[entry.end() :]
 
 
 def with_section(card: bytes, text: str) -> bytes:

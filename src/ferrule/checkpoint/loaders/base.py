@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 from ferrule.checkpoint.dialects.base import Dialect
@@ -23,6 +24,11 @@ class Description(NamedTuple):
     config: Json
     #: Whether the user asked for quantized activations.
     asks_for_inputs: bool = False
+    #: By weight, its global scale, or the format that a new one will be derived from. Fused
+    #: weights that are absent will share one.
+    global_scales: Mapping[str, float | Format | None] = MappingProxyType({})
+    #: Another library, if the tensors have its names and layout.
+    arranged_for: str = ""
 
 
 class Limitation(NamedTuple):
@@ -36,6 +42,8 @@ class Limitation(NamedTuple):
     remedy: str = ""
     #: The weight that it concerns, or nothing for the whole checkpoint.
     tensor: str = ""
+    #: Whether `check` reports it as a fault of the checkpoint itself, whatever the loader.
+    is_fault: bool = False
 
     def __str__(self) -> str:
         subject = f"{self.tensor}: " if self.tensor else ""
@@ -58,6 +66,12 @@ class Loader:
             yield Limitation(
                 f"{self.title} does not read the {checkpoint.dialect.name} dialect",
                 remedy=f"use --dialect {self.dialects[0]}",
+            )
+            return
+        if library := checkpoint.arranged_for:
+            yield Limitation(
+                f"its tensors are named and laid out for {library}, and not for {self.title}",
+                remedy="start from the model's transformers checkpoint",
             )
             return
         for weight in checkpoint.weights:

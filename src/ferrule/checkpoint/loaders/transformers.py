@@ -20,6 +20,7 @@ from ferrule.checkpoint.model.families import (
     Role,
     expert_layer,
     is_expert,
+    stack_layer,
 )
 from ferrule.checkpoint.model.weight import Weight
 from ferrule.quant.formats import BFLOAT16, FLOAT32, FP8, FP8_CHANNEL, MXFP4, NVFP4, Format
@@ -219,6 +220,32 @@ def _expert_limitations(checkpoint: Description) -> Iterator[Limitation]:
             reason = "transformers ignores the scales of stacked experts"
             yield Limitation(reason, is_silent=True, tensor=weight.name)
     yield from _partly_quantized_experts(checkpoint)
+    yield from _stack_limitations(checkpoint, stacked)
+
+
+def _stack_limitations(checkpoint: Description, stacked: list[Weight]) -> Iterator[Limitation]:
+    orders = stacks.orders_of(stacked, checkpoint.architecture)
+    quantized = {stack_layer(weight.module) for weight in stacked if weight.format}
+    for weight in stacked:
+        is_square = weight.rows == weight.columns
+        if (
+            is_square
+            and orders.get(weight.name)
+            and stacks.has_either_order(checkpoint.architecture)
+        ):
+            reason = "transformers takes a square stack for [experts, out, in], and it is not"
+            yield Limitation(reason, is_silent=True, tensor=weight.name)
+        elif (
+            checkpoint.dialect.stacks_experts
+            and not weight.format
+            and stack_layer(weight.module) in quantized
+        ):
+            yield Limitation(
+                "it stays unquantized, and transformers reads a layer's stacks in one format",
+                is_silent=True,
+                remedy="ignore both of the layer's stacks, or neither",
+                tensor=weight.name,
+            )
 
 
 def _partial_blocks(dialect: Dialect, shape: tuple[int, ...], format: Format) -> Limitation | None:

@@ -42,7 +42,9 @@ class Vllm(Loader):
 
     def checkpoint_limitations(self, checkpoint: Description) -> Iterator[Limitation]:
         yield from _unlike_siblings(checkpoint)
+        yield from _unlike_global_scales(checkpoint)
         yield from _unquantized_stacks(checkpoint)
+        yield from _unturned_stacks(checkpoint)
         if isinstance(checkpoint.dialect, CompressedTensors):
             yield from self._undeclared_inputs(checkpoint)
 
@@ -137,6 +139,32 @@ def _unlike_siblings(checkpoint: Description) -> Iterator[Limitation]:
                 f"which is {first.storage}",
                 remedy="give them one format",
                 tensor=weight.name,
+            )
+
+
+def _unlike_global_scales(checkpoint: Description) -> Iterator[Limitation]:
+    """vLLM keeps one of them, and does not adjust the other weights' block scales."""
+    firsts: dict[str, str] = {}
+    for name, scale in checkpoint.global_scales.items():
+        first = firsts.setdefault(fused_group(name.removesuffix(".weight")), name)
+        if first != name and scale != checkpoint.global_scales[first]:
+            yield Limitation(
+                f"vLLM fuses it with {first} under one global scale, and theirs differ",
+                is_silent=True,
+                remedy="`ferrule quantize --recipe nvfp4` gives them one",
+                tensor=name,
+                is_fault=True,
+            )
+
+
+def _unturned_stacks(checkpoint: Description) -> Iterator[Limitation]:
+    if stacks.has_either_order(checkpoint.architecture):
+        orders = stacks.orders_of(checkpoint.weights, checkpoint.architecture)
+        for name in [name for name, transposed in orders.items() if not transposed][:1]:
+            yield Limitation(
+                "vLLM reads Qwen3-VL's stacks only as [experts, in, out]",
+                remedy="quantize all experts",
+                tensor=name,
             )
 
 

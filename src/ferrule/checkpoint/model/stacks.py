@@ -48,6 +48,15 @@ _LAYOUTS = {
 _PART = re.compile(r"(?P<block>.*\.)experts\.(?P<expert>\d+)\.(?P<leaf>\w+)\.weight")
 
 
+def has_either_order(architecture: Architecture) -> bool:
+    """Whether it is Qwen3-VL, which is published as `[experts, in, out]`, and saved the other way.
+
+    vLLM reads only the first order. transformers turns a stack unless it fits as it is stored.
+    Its text model alone turns none.
+    """
+    return architecture.family == "qwen3_vl_moe"
+
+
 def layout_of(architecture: Architecture) -> Layout | None:
     return _LAYOUTS.get((architecture.family or "").removesuffix("_text"))
 
@@ -56,31 +65,65 @@ def unstacked(
     weights: Iterable[Weight], architecture: Architecture, among: Container[str] | None
 ) -> Iterator[Weight]:
     """`weights`, with slices in place of each known stack, if their names are `among` those."""
-    layout = layout_of(architecture)
+    layout, weights = layout_of(architecture), [*weights]
+    orders = orders_of(weights, architecture)
     for weight in weights:
-        slices = _slices(weight, layout, architecture) if layout else []
+        transposed = orders.get(weight.name)
+        slices = _slices(weight, layout, transposed) if layout and transposed is not None else []
         is_wanted = slices and (among is None or slices[0].name in among)
         yield from slices if is_wanted else [weight]
 
 
-def _slices(weight: Weight, layout: Layout, architecture: Architecture) -> list[Weight]:
+def orders_of(weights: Iterable[Weight], architecture: Architecture) -> dict[str, bool | None]:
+    """Whether each known stack is `[experts, in, out]`, by name. None where nothing shows it."""
+    layout = layout_of(architecture)
+    if layout is None:
+        return {}
+    layers: dict[str, list[tuple[Weight, int]]] = defaultdict(list)
+    for weight in weights:
+        if len(weight.shape) == 3 and (found := _kind(weight, layout)):
+            layers[found[0]].append((weight, len(found[1])))
+    orders: dict[str, bool | None] = {}
+    for layer in layers.values():
+        transposed = layout.transposed
+        if transposed is None:
+            fitting = [t for t in (False, True) if _fits(layer, t, architecture.hidden_size)]
+            transposed = fitting[0] if len(fitting) == 1 else None
+        orders |= {weight.name: transposed for weight, _ in layer}
+    return orders
+
+
+def _fits(layer: list[tuple[Weight, int]], transposed: bool, hidden_size: int | None) -> bool:
+    """Whether the stacks, each with its number of parts, agree on the layer's sizes in this order.
+
+    A square stack fits both orders, but its sibling is then not square.
+    """
+    sizes = set()
+    for weight, parts in layer:
+        rows, columns = weight.dense_shape[:0:-1] if transposed else weight.dense_shape[1:]
+        sizes.add((rows, columns) if parts == 1 else (columns, rows / parts))
+    return len(sizes) == 1 and hidden_size in (None, sizes.pop()[0])
+
+
+def _kind(weight: Weight, layout: Layout) -> tuple[str, tuple[str, ...]] | None:
+    """The name of a stack's block, and the layers that it holds."""
     # Granite's experts also load under the names that the other families have.
-    known = Layout().parts | layout.parts
-    name = next((name for name in known if weight.name.endswith(f".{name}")), None)
-    if name is None or len(weight.shape) != 3 or not (weight.has_values and weight.count):
+    for name, leaves in (Layout().parts | layout.parts).items():
+        if weight.name.endswith(f".{name}"):
+            return weight.name.removesuffix(name), leaves
+    return None
+
+
+def _slices(weight: Weight, layout: Layout, transposed: bool) -> list[Weight]:
+    found = _kind(weight, layout)
+    if found is None or not (weight.has_values and weight.count):
         return []
-    leaves, transposed = known[name], layout.transposed
-    if transposed is None:
-        # As in transformers, a stack that fits as it is stored is not transposed.
-        if architecture.hidden_size is None:
-            return []
-        transposed = weight.dense_shape[2 if len(leaves) == 2 else 1] != architecture.hidden_size
+    block, leaves = found
     stack = weight if weight.format else Weight.dense(weight.data, transposed=transposed)
     rows, rest = divmod(stack.rows, len(leaves))
     splits_blocks = len(leaves) > 1 and stack.format and rows % (stack.format.block[0] or 1)
     if rest or splits_blocks or stack.transposed != transposed:
         return []
-    block = weight.name.removesuffix(name)
     return [
         replace(
             stack,
@@ -95,7 +138,7 @@ def _slices(weight: Weight, layout: Layout, architecture: Architecture) -> list[
 
 
 def restacked(
-    targets: Iterable[Weight], layout: Layout, homes: Mapping[str, Path]
+    targets: Iterable[Weight], layout: Layout, transposed: bool, homes: Mapping[str, Path]
 ) -> dict[str, Weight]:
     """The single experts among the unquantized `targets`, by name, as slices of new stacks.
 
@@ -113,7 +156,7 @@ def restacked(
     return {
         weight.name: weight
         for name, parts in groups.items()
-        for weight in _stacked(name, parts, heights[name], bool(layout.transposed), homes)
+        for weight in _stacked(name, parts, heights[name], transposed, homes)
     }
 
 
