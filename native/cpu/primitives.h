@@ -66,6 +66,28 @@ struct Sums {
   double signal, noise, worst, skipped;
 };
 
+// Rows of weights, each to be multiplied by up to kDotRows rows of x. The product of weight row j
+// and row r is added to sums[r * sums_pitch + j]. Rows are a whole number of steps long.
+struct Dots {
+  Source weights;
+  const char* x;
+  int64_t x_pitch, x_rows;
+  float* sums;
+  int64_t sums_pitch;
+};
+constexpr int kDotRows = 4, kDotStep = 32;
+// For FP4, a step of x is split into at most this many terms of 15 bits.
+constexpr int kMostTerms = 3;
+
+// sums += left @ right, in words of four bytes. `right` is at most `panel_width` wide, and it and
+// `sums` are used up to a whole vector.
+struct Panels {
+  Source left, right;
+  const float* factors;  // What multiplies each row of the product, or null.
+  Target sums;
+};
+constexpr int kPanelRows = 6;
+
 // For one float type. Maxima skip NaN.
 struct TypedLoops {
   float (*amax)(const void* x, int64_t count);
@@ -85,6 +107,8 @@ struct TypedLoops {
   void (*transpose)(const Source& values, Target to);
   // Fills `y` with zeros up to a whole vector.
   void (*widen)(const void* x, int64_t count, float* y);
+  // y = sums * factor + bias. `bias` may be null, and both have slack.
+  void (*store_sums)(const float* sums, int64_t count, float factor, const float* bias, char* y);
 };
 
 using Prepare = FastPath (*)(const Element&, const float* factors, int64_t count, bool per_element,
@@ -126,6 +150,23 @@ struct Primitives {
   void (*divide)(float* values, const float* divisors, int64_t count);
   // The product of kPricedAtOnce rows of shares and the square table, all kSignificands wide.
   void (*candidate_errors)(const float* shares, const float* table, float* errors);
+
+  // x is float32. A sum of codes is not finite if one of them is not.
+  void (*dot_floats)(const Dots&);
+  void (*dot_bytes)(const Dots&, const Coding&);
+  // The columns in a step for FP4, or 0 if this build lacks the next two. A row has at least one.
+  int64_t nibble_step, term_bytes;
+  // Writes the first column and the terms of each step, and returns their number. It is 0 if terms
+  // cannot hold x to within `tolerance` times a typical maximum.
+  int64_t (*split_into_terms)(const Source& x, float tolerance, int64_t* columns, char* terms);
+  // x is those terms, and `weights.count` the number of steps.
+  void (*dot_nibbles)(const Dots&, const Source& scales, ScaleType, const int64_t* columns);
+
+  int64_t panel_width;
+  void (*multiply_floats)(const Panels&);
+  // Each word is two bfloat16. It may be null, and needs a processor that `has_fast_pairs`.
+  void (*multiply_pairs)(const Panels&);
+  bool (*has_fast_pairs)();
 };
 
 extern const Primitives kAvx512, kAvx2, kNeon, kPortable;

@@ -24,7 +24,7 @@ if _typing.TYPE_CHECKING:
     from ferrule.cuda.errors import CudaError, NcclError
     from ferrule.frameworks.exchange import to
     from ferrule.quant.ops.amax import amax
-    from ferrule.quant.ops.linear import linear
+    from ferrule.quant.ops.linear import grouped_linear, linear
     from ferrule.quant.ops.quantize import fake_quantize, quantize
     from ferrule.quant.quantized import Quantized, dequantize
     from ferrule.quant.spec import scale_shape
@@ -62,6 +62,7 @@ __all__ = [
     "distributed",
     "dtype",
     "fake_quantize",
+    "grouped_linear",
     "iree",
     "kernel",
     "kernel_name",
@@ -81,6 +82,7 @@ __all__ = [
 #: Public names that are imported on first use, and their modules. A submodule names itself.
 _LAZY: dict[str, str] = {
     "linear": "ferrule.quant.ops.linear",
+    "grouped_linear": "ferrule.quant.ops.linear",
     "Layout": "ferrule.quant.storage",
     "scale_shape": "ferrule.quant.spec",
     "Quantized": "ferrule.quant.quantized",

@@ -22,6 +22,7 @@ from tests.support import ROOT, missing
 HERE, SOURCES = Path(__file__).parent, ROOT / "native" / "cpu"
 ON_X86 = platform.machine() == "x86_64"
 DIRT = 0xA5
+_ABSENT = np.empty(0, np.uint8)
 #: A sanitizer that is preloaded for Python is not for compilers, nor for what they build.
 PLAIN_ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
 _FLAGS = ("-std=c++17", "-ffp-contract=off", "-fwrapv", "-pthread", f"-I{SOURCES}")
@@ -69,7 +70,8 @@ def guarded(isa, around=contextlib.nullcontext):
         kernel = _twin(str(signature), isa, operation.name, _options(operation, types))
         inputs = len(signature.inputs)
 
-        def call(*arrays):
+        def call(*given):
+            arrays = [_ABSENT if array is None else array for array in given]
             rooms = [_arena(i)[-256 - array.nbytes :] for i, array in enumerate(arrays)]
             copies = []
             for room, array in zip(rooms, arrays, strict=True):
@@ -77,8 +79,11 @@ def guarded(isa, around=contextlib.nullcontext):
                 if len(copies) < inputs:
                     room[256:] = _bytes(array)
                 copies.append(room[256:].view(array.dtype).reshape(array.shape))
+            pairs = zip(given[:inputs], copies, strict=False)
             with around():
-                kernel(*copies[:inputs], out=tuple(copies[inputs:]))
+                kernel(
+                    *[None if a is None else copy for a, copy in pairs], out=tuple(copies[inputs:])
+                )
             for position, (room, array) in enumerate(zip(rooms, arrays, strict=True)):
                 if position >= inputs:
                     _bytes(array)[:] = room[256:]
@@ -146,10 +151,11 @@ def emulated(isa, folder):
             inputs = len(signature.inputs)
 
             def call(*arrays):
+                arrays = [_ABSENT if array is None else array for array in arrays]
                 sizes = [inputs, len(arrays)]
                 for array in arrays:
                     *rows, columns = array.shape or (1,)
-                    sizes += [math.prod(rows), columns, array.itemsize]
+                    sizes += [math.prod(rows), columns, array.itemsize * (array is not _ABSENT)]
                 given = (array.tobytes() for array in arrays[:inputs])
                 process.stdin.write(b"".join([request, np.int64(sizes).tobytes(), *given]))
                 process.stdin.flush()

@@ -1,6 +1,7 @@
 // Runs kernels for a Python process that cannot load this build. A request on standard input is the
 // instruction set, the operation and its options as one line each, then the numbers of inputs and
 // of arrays, each array's three sizes, and the inputs' bytes. The answer is the outputs' bytes.
+// An array that is absent has items of no bytes.
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -46,7 +47,9 @@ void serve() {
   {
     const FloatMode mode(kOddMode);
     const uint64_t before = FloatMode::current();
-    Kernel(isa, name, options)(arrays.data(), count);
+    std::vector<Array> given = arrays;
+    for (Array& array : given) array.data = array.item_bytes ? array.data : nullptr;
+    Kernel(isa, name, options)(given.data(), count);
     if (FloatMode::current() != before) std::abort();
   }
   for (int i = 0; i < count; ++i) {

@@ -11,6 +11,7 @@ import pytest
 from ferrule.core import cpu
 from tests.native import cases
 from tests.native.backends import ON_X86, emulated, guarded, running_on
+from tests.quant import products
 from tests.quant.vectors import assert_same_bits
 
 NATIVE = cpu.available_isas()
@@ -52,6 +53,11 @@ def test_large_transposed_outputs_match_the_reference(build):
 
 def test_every_code_decodes_under_every_scale(build):
     cases.check_decoding()
+
+
+@pytest.mark.parametrize("check", products.CHECKS, ids=lambda check: check.__name__[6:])
+def test_products_match_float64(build, check):
+    check()
 
 
 def test_measure_matches_numpy(build):

@@ -90,7 +90,7 @@ def test_layouts_have_numbers():
 
 def stacked():
     q = quantize(X, "fp8-block")
-    q.data, q.scale = q.data[None], q.scale[None]
+    q.data, q.scale = q.data[None, None], q.scale[None, None]
     return q
 
 
@@ -152,7 +152,7 @@ REFUSALS = [
     (lambda: quantize(CUBE, "fp8-block").dequantize(out=CUBE[::-1]), ShapeError, "contiguous"),
     (lambda: quantize(X, "fp8").dequantize("float64"), DTypeError, "float32, bfloat16 or float16"),
     (lambda: ferrule.dequantize(X), Error, "q is expected to be a Quantized, but got ndarray"),
-    (lambda: stacked().dequantize(), ShapeError, "quantized with 2 axes, but its data has 3"),
+    (lambda: stacked().dequantize(), ShapeError, "quantized with 2 axes, but its data has 4"),
     (lambda: ferrule.fake_quantize(X, "fp8", "both"), Error, "'rowwise' or 'colwise'"),
     (lambda: DELAYED.update(DELAYED.init(3), X[0, :2]), ShapeError, "be (3, 1) or (3,)"),
     (lambda: DELAYED.update(None, 1.0), Error, "update: Delayed needs the state"),

@@ -15,6 +15,7 @@ from tests.distributed.sharded_cases import (
     varied,
 )
 from tests.frameworks.jax.test_sharding import P, both_kinds, jax, mesh_of, put, run
+from tests.quant import products
 
 
 def check(values, kind, spec, cases):
@@ -154,3 +155,58 @@ def test_with_the_partitioner_before_shardy():
         assert check(varied(8, 64), "auto", "ab", [("nvfp4", {})]) == {"all-reduce"}
     finally:
         jax.config.update("jax_use_shardy_partitioner", True)
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit", "mixed"])
+@on_ranks("jax", 1)
+def test_a_packed_weight_stays_sharded_by_rows_or_columns(kind):
+    w, x, bias, dy = varied(512, 512) / 8, varied(8, 512), varied(512), varied(8, 512, seed=1)
+
+    def forward_and_back(x, q, bias, dy):
+        y, back = jax.vjp(lambda x, bias: ferrule.linear(x, q, bias=bias), x, bias)
+        return y, *back(dy)
+
+    for name in ("nvfp4", "fp8-block", "fp8-channel") if kind != "mixed" else ("mxfp4",):
+        values = ferrule.quantize(w, name).dequantize()
+        for rows, out, inner in [(None, "a", None), (None, None, "a"), ("b", "a", None)]:
+            with jax.set_mesh(mesh_of(kind)):
+                q = ferrule.quantize(put(w, kind, out, inner), name)
+                q.data = jax.device_put(q.data, put(w, kind, out, inner).sharding)
+                given = (put(x, kind, rows, inner), q, put(bias, kind, out))
+                (y, dx, dbias), collectives = run(
+                    forward_and_back, *given, put(dy, kind, rows, out)
+                )
+            assert collectives == {"all-reduce"}, (name, rows, out, inner)
+            products.assert_product(np.asarray(y), x, values, bias)
+            products.assert_product(np.asarray(dx), dy, values.T)
+            np.testing.assert_allclose(dbias, dy.sum(0), rtol=1e-5, atol=1e-5)
+
+
+@both_kinds
+@on_ranks("jax", 1)
+def test_packed_experts_are_sharded_by_rows_or_columns(kind):
+    w, x, bias, sizes = varied(3, 32, 512), varied(7, 512), varied(3, 32), np.int32([3, 0, 4])
+
+    def layer(x, w, bias, name):
+        return ferrule.grouped_linear(x, ferrule.quantize(w, name), sizes, bias=bias)
+
+    for name, out, inner in [("nvfp4", "a", None), ("mxfp8", "b", "a"), ("fp8-block", "b", "a")]:
+        with jax.set_mesh(mesh_of(kind)):
+            given = (put(x, kind, None, inner), put(w, kind, None, out, inner), put(bias, kind))
+            y = jax.jit(layer, static_argnums=3)(*given, name)
+            total = jax.grad(lambda *arrays, name=name: layer(*arrays, name).sum(), 2)
+            dbias = jax.jit(total)(*given)
+        values = ferrule.quantize(w, name).dequantize()
+        products.assert_grouped(np.asarray(y), x, values, sizes, bias, name)
+        assert_array_equal(dbias, np.broadcast_to(sizes[:, None], bias.shape))
+
+
+@on_ranks("jax", 1)
+def test_a_packed_weight_under_shard_map():
+    w, x = varied(64, 128), varied(4, 128)
+    q = ferrule.quantize(put(w, "auto", "a"), "mxfp4")
+    layer = jax.shard_map(
+        ferrule.linear, mesh=mesh_of("auto"), in_specs=(P(), P("a")), out_specs=P(None, "a")
+    )
+    dx = jax.jit(jax.grad(lambda x: layer(x, q).sum()))(x)
+    products.assert_product(np.asarray(dx), np.ones((4, 64)), np.asarray(q.dequantize()).T)

@@ -28,6 +28,7 @@ from tests.frameworks.torch.test_sharding import (
     torch,
     whole,
 )
+from tests.quant import products
 
 
 def check(values, name, placements, **options):
@@ -163,3 +164,38 @@ def test_a_rank_that_dies_gives_the_other_an_error():
         os._exit(1)
     with pytest.raises(ferrule.Error, match="amax: a rank was lost"):
         ferrule.quantize(x, "nvfp4")
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "mxfp8", "fp8", "fp8-channel", "fp8-block", "1x128"])
+@on_ranks("torch", 2)
+def test_a_packed_weight_stays_sharded_by_rows_or_columns(name):
+    w, x, bias, dy = varied(256, 512) / 8, varied(5, 512), varied(256), varied(5, 256, seed=1)
+    values = ferrule.quantize(w, RECIPES[name]).dequantize()
+    for axis, of_x, of_y in [(0, Replicate(), Shard(1)), (1, Shard(1), Replicate())]:
+        q = ferrule.quantize(put(w, Shard(axis)), RECIPES[name])
+        if name == "fp8-channel":  # Quantizing has gathered whole rows.
+            q.data = q.data.redistribute(placements=[Shard(axis)])
+        given, plain_bias = put(x, of_x).requires_grad_(), torch.tensor(bias, requires_grad=True)
+        with CommDebugMode() as traffic:
+            y = ferrule.linear(given, q, bias=plain_bias)
+        assert (y.placements, traffic.get_total_counts()) == ((of_y,), axis)
+        y.backward(put(dy, of_y))
+        products.assert_product(whole(y), x, values, bias)
+        products.assert_product(whole(given.grad), dy, values.T)
+        np.testing.assert_allclose(plain_bias.grad, dy.sum(0), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "fp8-block"])
+@on_ranks("torch", 4)
+def test_packed_weights_in_uneven_shards_and_groups(name):
+    w, x, bias, sizes = varied(3, 50, 256), varied(7, 256), varied(3, 50), [3, 0, 4]
+    for placements in ([Shard(1), Shard(2)], [Shard(0), Shard(1)]):
+        q, own_bias = ferrule.quantize(put(w, *placements), name), torch.tensor(bias)
+        given = (put(x, Shard(0), Shard(1)), q, torch.tensor(sizes))
+        y = ferrule.grouped_linear(*given, bias=own_bias.requires_grad_())
+        products.assert_grouped(whole(y), x, ferrule.quantize(w, name).dequantize(), sizes, bias)
+        y.sum().backward()
+        assert own_bias.grad[:, 0].tolist() == sizes
+    q = ferrule.quantize(put(w[0, :, :96], Shard(0), Shard(1)), name)
+    y = ferrule.linear(put(x[:, :96], Replicate(), Shard(0)), q)
+    products.assert_product(whole(y), x[:, :96], whole(q.dequantize()))

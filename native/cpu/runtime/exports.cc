@@ -43,6 +43,8 @@ int call_kernel(void* kernel, const TVMFFIAny* args, int32_t count, TVMFFIAny*) 
     (*static_cast<const Kernel*>(kernel))(arrays, count);
   } catch (const std::bad_alloc&) {
     return fail("MemoryError", "no memory is left for the kernel's workspace");
+  } catch (const std::invalid_argument& error) {
+    return fail("ferrule.layout", error.what());
   }
   return 0;
 }

@@ -11,7 +11,8 @@
 #include "options.h"
 
 // Exports the class `Type` under `name`. It is constructed from the Options once, and then called
-// with each Call, which may throw only std::bad_alloc.
+// with each Call, which may throw std::bad_alloc, or std::invalid_argument for sizes among its
+// data.
 #define FERRULE_CPU_OPERATION(name, Type)   \
   const ferrule::cpu::Export export_##name( \
       #name, [](const Options& options) -> Operation { return Type(options); })
@@ -73,6 +74,7 @@ constexpr bool has_tensor_scale(const Scaling& scaling) {
   return scaling.scale_type == ScaleType::kE4M3;
 }
 
+constexpr int64_t bytes_of(FloatType type) { return type == FloatType::kFloat32 ? 4 : 2; }
 constexpr int64_t size_of(const Array& array) { return array.rows * array.columns; }
 inline float* floats(const Array& array) { return reinterpret_cast<float*>(array.data); }
 

@@ -74,6 +74,15 @@ Scaling Options::format(const std::string& name) const {
   return scaling;
 }
 
+Scaling Options::format_and_tensor_scale() const {
+  Scaling scaling = format("format");
+  if (scaling.scale_type != ScaleType::kE4M3) return scaling;
+  scaling.tensor_scale = choice<TensorScale>("tensor_scale", {{"amax", TensorScale::kAmax},
+                                                              {"factor", TensorScale::kFactor},
+                                                              {"divisor", TensorScale::kDivisor}});
+  return scaling;
+}
+
 Scaling Options::format_and_rule() const {
   Scaling scaling = format("format");
   scaling.rule = choice<Rule>("rule.name", {{"amax", Rule::kAmax},

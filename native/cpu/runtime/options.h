@@ -41,6 +41,8 @@ class Options {
   std::vector<Storage> storages(const std::string& name) const;
   // Enough to read scales.
   Scaling format(const std::string& name) const;
+  // The same, from the options `format` and `tensor_scale`.
+  Scaling format_and_tensor_scale() const;
   // Enough to choose them: the options `format` and `rule`.
   Scaling format_and_rule() const;
 

@@ -4,9 +4,9 @@
 //   fold(a, b, weight)  Packs low * weight + high, of the 16-bit halves of each value.
 //   load_lanes(p, step) Lane i comes from p + i * step.
 //   from_halves(h)      float16 to float32, in natural order. to_halves rounds to nearest even.
-//   fused(a, b, c)      a * b + c, for an exact product.
+//   fused(a, b, c)      a * b + c. Only the portable build rounds the product.
 //   any(v)              Whether a bit is set.
-//   zero_extend(h)      Bytes to 16-bit values, in natural order.
+//   zero_extend(h)      Bytes to 16-bit values, in natural order. sign_extend keeps their signs.
 //   stream(p, v)        An aligned store that bypasses the cache, until fence().
 #ifndef FERRULE_CPU_SIMD_INTRINSICS_H_
 #define FERRULE_CPU_SIMD_INTRINSICS_H_
@@ -84,6 +84,9 @@ FERRULE_INLINE F32 fused(F32 a, F32 b, F32 c) {
 FERRULE_INLINE U16 zero_extend(HalfBytes bytes) {
   return (U16)FERRULE_MM(cvtepu8_epi16)((Half)bytes);
 }
+FERRULE_INLINE I16 sign_extend(HalfBytes bytes) {
+  return (I16)FERRULE_MM(cvtepi8_epi16)((Half)bytes);
+}
 FERRULE_INLINE F64 load_doubles(const float* from) {
   return (F64)FERRULE_MM(cvtps_pd)(load<HalfFloats>(from));
 }
@@ -131,6 +134,9 @@ FERRULE_INLINE bool any(V value) {
 }
 FERRULE_INLINE U16 zero_extend(HalfBytes bytes) {
   return (U16)zip_low<uint8_t>(U64{load<uint64_t>(&bytes), 0}, U64{});
+}
+FERRULE_INLINE I16 sign_extend(HalfBytes bytes) {
+  return (I16)zip_low<uint8_t>(U64{}, U64{load<uint64_t>(&bytes), 0}) >> 8;
 }
 FERRULE_INLINE F64 load_doubles(const float* from) {
   return __builtin_convertvector(load<Vector<float, kBytes / 2> >(from), F64);
@@ -209,6 +215,19 @@ FERRULE_INLINE I16 to_halves(Pair values) {
 }
 
 #endif
+#endif
+
+#if defined(FERRULE_ISA_Avx512) && !defined(FERRULE_EMULATED)
+// sum + a0 * b0 + a1 * b1, where each element of a and b is two bfloat16. Subnormals count as zero.
+// It is assembly, because the rest of this build must run without that extension.
+FERRULE_INLINE F32 fused_pairs(F32 a, F32 b, F32 sum) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+// Intel's processors take longer for it than for two multiply-adds.
+inline bool has_fast_pairs() {
+  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16");
+}
 #endif
 
 // kBytes codes from half as many bytes.

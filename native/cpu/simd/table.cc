@@ -5,6 +5,8 @@
 #include "float_blocks.h"
 #include "maxima.h"
 #include "measure.h"
+#include "nibble_dots.h"
+#include "panels.h"
 #include "search.h"
 
 namespace ferrule::cpu {
@@ -22,6 +24,7 @@ constexpr TypedLoops typed_loops() {
   loops.decode = decode<T>;
   loops.transpose = transpose_values<typename Bits<T>::Scalar>;
   loops.widen = widen_row<T>;
+  loops.store_sums = store_sums<T>;
   return loops;
 }
 
@@ -43,6 +46,20 @@ constexpr Primitives primitives() {
   loops.repeat = repeat;
   loops.divide = divide;
   loops.candidate_errors = candidate_errors;
+  loops.dot_floats = dot_floats;
+  loops.dot_bytes = dot_bytes;
+#if defined(FERRULE_SHORTCUTS)
+  loops.nibble_step = kNibbleStep;
+  loops.term_bytes = sizeof(Term);
+  loops.split_into_terms = split_into_terms;
+  loops.dot_nibbles = dot_nibbles;
+#endif
+  loops.panel_width = kPanelVectors * kFloats;
+  loops.multiply_floats = multiply_panels<FloatWords>;
+#if defined(FERRULE_ISA_Avx512)
+  loops.multiply_pairs = multiply_panels<PairWords>;
+  loops.has_fast_pairs = has_fast_pairs;
+#endif
   return loops;
 }
 

@@ -45,6 +45,8 @@ class Adapter(abc.ABC):
 
     name: ClassVar[str]
     has_custom_gradients: ClassVar[bool] = False
+    #: Its module of array functions, for those that the frameworks spell alike.
+    namespace: ClassVar[Any] = np
 
     # Kernels.
 
@@ -62,6 +64,10 @@ class Adapter(abc.ABC):
 
     @abc.abstractmethod
     def is_contiguous(self, array: Tensor) -> bool: ...
+
+    def is_on_gpu(self, array: Tensor) -> bool:
+        device = self.describe(array).device
+        return device is not None and device.type == "cuda"
 
     def check_storage(self, array: Tensor, what: str) -> None:  # noqa: B027
         """Refuses an array whose memory is gone, before the framework reads it."""
@@ -82,7 +88,7 @@ class Adapter(abc.ABC):
         return self.bitcast(array, element) if self.describe(array).dtype is UINT8 else array
 
     def astype(self, array: Tensor, dtype: DType) -> Tensor:
-        """Between float32, bfloat16 and float16."""
+        """To float32, bfloat16 or float16."""
         return array.astype(dtype.to(self.name))
 
     @abc.abstractmethod
@@ -102,6 +108,10 @@ class Adapter(abc.ABC):
         """The values in this framework, on the device of `like`."""
 
     # Gradients.
+
+    def needs_gradient(self, array: Tensor) -> bool:
+        """For frameworks that mark such arrays."""
+        return False
 
     def stop_gradient(self, array: Tensor) -> Tensor:
         return array
@@ -124,6 +134,14 @@ class Adapter(abc.ABC):
         return array
 
     # Compilers.
+
+    def is_traced(self, array: Tensor) -> bool:
+        """Whether its values are unknown as yet."""
+        return False
+
+    def autocast_type(self, array: Tensor) -> Any:
+        """The framework's dtype to which a matmul would cast `array` now, or None."""
+        return None
 
     def untraced(
         self, function: Callable[..., _T], options: tuple[Any, ...], operands: tuple[Any, ...]

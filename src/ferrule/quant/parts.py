@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable
+
 from ferrule.core.dtypes import UINT8, DType, DTypeLike
 from ferrule.core.errors import DeviceError, DTypeError, Error, ShapeError, either
 from ferrule.kernels.adapter import Adapter, Tensor, adapter_for
@@ -30,22 +33,25 @@ def check(
     pairs = zip(_TENSOR_SCALE_KINDS, tensor_scales, strict=True)
     given = {kind: value for kind, value in pairs if value is not None}
     spec = _spec(recipe, layout, scale_layout, flatten_axis, dtype, len(data.shape), tuple(given))
+    stack = tuple(data.shape[:1]) if _is_stack(spec, data, scale, given.values()) else ()
+    if stack:
+        spec = _spec(recipe, layout, scale_layout, -1, dtype, 2, tuple(given))
     format, kind = spec.format, spec.tensor_scale_kind
     data = _typed(adapter, data, format.element, "data")
-    shape = spec.shape_of(data)
+    shape = spec.storage.input_shape(arrays.shape_of(data, format.element)[len(stack) :], spec.axis)
     spec.check_blocks("from_parts: the tensor in data", shape)
     if (scale is None) != (format.scale is None):
         raise Error(f"from_parts: {spec.label} {'needs a' if scale is None else 'has no'} scale")
     if format.has_one_scale:
-        scale = arrays.one_float(data, scale, "from_parts: scale")
+        scale = _numbers(data, scale, stack, "scale")
     elif format.scale is not None:
         scale = arrays.to_framework_of(data, scale, "from_parts: scale")
         if format.has_byte_scales:
             scale = _typed(adapter, scale, format.scale, "scale")
         else:
             scale = arrays.as_float32(scale, "from_parts: dtype of scale")
-        scale = _shaped(adapter, spec, shape, scale)
-    tensor_scale = arrays.one_float(data, given[kind], f"from_parts: {kind}") if kind else None
+        scale = _shaped(adapter, spec, stack, shape, scale)
+    tensor_scale = _numbers(data, given[kind], stack, kind) if kind else None
     _check_device(adapter, data, scale, "scale")
     _check_device(adapter, data, tensor_scale, kind)
     return spec, data, scale, tensor_scale
@@ -75,6 +81,32 @@ def _spec(
     return make_spec("from_parts", recipe, *options)
 
 
+def _is_stack(spec: QuantizedSpec, data: Tensor, scale: Tensor, numbers: Iterable[Tensor]) -> bool:
+    """Whether the scales have an axis that only those of a stack have."""
+    if len(data.shape) != 3 or spec.axis != -1:
+        return False
+    storage, rank = spec.storage, len(getattr(scale, "shape", ()))
+    if (storage.swizzled and rank == 2) or (storage.has_scale_matrix and rank == 3):
+        return True
+    numbers = [scale] if spec.format.has_one_scale else numbers
+    return any(math.prod(getattr(number, "shape", ())) != 1 for number in numbers)
+
+
+def _numbers(data: Tensor, value: float | Tensor, stack: Shape, name: str) -> Tensor:
+    """One float32 for the tensor, or for each matrix of a stack."""
+    what = f"from_parts: {name}"
+    if not stack:
+        return arrays.one_float(data, value, what)
+    shape = tuple(getattr(value, "shape", ()))
+    if shape[:1] != stack or math.prod(shape) != stack[0]:
+        raise ShapeError(
+            f"{what} is expected to hold one value, or one for each of the {stack[0]} matrices, "
+            f"but has the shape {shape}"
+        )
+    values = arrays.as_float32(arrays.to_framework_of(data, value, what), what)
+    return adapter_for(data).reshape(values, (*stack, 1))
+
+
 def _typed(adapter: Adapter, array: Tensor, element: DType, name: str) -> Tensor:
     """`array` in the type in which the framework's kernels return `element`."""
     found = adapter.describe(array).dtype
@@ -85,15 +117,18 @@ def _typed(adapter: Adapter, array: Tensor, element: DType, name: str) -> Tensor
     return adapter.as_stored(array, element)
 
 
-def _shaped(adapter: Adapter, spec: QuantizedSpec, shape: Shape, scale: Tensor) -> Tensor:
+def _shaped(
+    adapter: Adapter, spec: QuantizedSpec, stack: Shape, shape: Shape, scale: Tensor
+) -> Tensor:
     storage = spec.storage
-    wanted, found = storage.scale_shape(shape, spec.axis), tuple(adapter.describe(scale).shape)
+    wanted = (*stack, *storage.scale_shape(shape, spec.axis))
+    found = tuple(adapter.describe(scale).shape)
     if found == wanted:
         return scale
-    if found != storage.matrix_scale_shape(shape, spec.axis):
+    if stack or found != storage.matrix_scale_shape(shape, spec.axis):
         raise ShapeError(
             f"from_parts: shape of scale is expected to be {wanted}, but got {found}: data holds a "
-            f"{storage.layout} {spec.label} tensor of shape {shape}, with {storage.scale_layout} "
+            f"{storage.layout} {spec.label} tensor of shape {(*stack, *shape)}, with {storage.scale_layout} "
             "scales"
         )
     return adapter.reshape(scale, wanted)

@@ -16,7 +16,7 @@ from ferrule.core.memory import unpack
 from ferrule.core.tracing import constant, never_rewritten
 from ferrule.frameworks import pytrees
 from ferrule.kernels.adapter import Tensor, adapter_for
-from ferrule.quant import arrays, parts, torchao
+from ferrule.quant import arrays, parts, stacks, torchao
 from ferrule.quant.ops.dequantize import dequantize_parts
 from ferrule.quant.ops.relayout import relayout
 from ferrule.quant.recipes import Recipe
@@ -56,6 +56,9 @@ class Quantized(pytrees.Node):
         uint8 may stand in for codes and for one-byte scales. `dtype` is what `dequantize` gives
         by default. NVFP4 needs one of the last three: the tensor's maximum, or the number that
         multiplies or divides its block scales.
+
+        Data of three axes may be a stack of matrices that were quantized one by one. Then a tensor
+        scale has one value for each, and a matrix of block scales has one more leading axis.
         """
         options = (recipe, layout, scale_layout, flatten_axis, dtype)
         given = (data, scale, amax, global_scale, global_divisor)
@@ -104,7 +107,17 @@ class Quantized(pytrees.Node):
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the original."""
-        return self._spec.shape_of(self.data)
+        if not self._is_stack():
+            return self._spec.shape_of(self.data)
+        count, *matrix = arrays.shape_of(self.data, self._spec.format.element)
+        return (count, *self._spec.storage.input_shape(tuple(matrix), -1))
+
+    def _is_stack(self) -> bool:
+        return stacks.is_stack(self._spec, self.data, self.scale, self._tensor_scale)
+
+    def _matrices(self) -> list[Quantized]:
+        each = stacks.matrices(self.data, self.scale, self._tensor_scale)
+        return [Quantized(self._spec, *own) for own in each]
 
     def dequantize(self, dtype: DTypeLike | None = None, *, out: Tensor = None) -> Tensor:
         """The values, in the shape of the original and by default in its type."""
@@ -113,6 +126,10 @@ class Quantized(pytrees.Node):
 
     def with_scale_layout(self, scale_layout: ScaleLayout) -> Quantized:
         """The same tensor, sharing `data`, with "compact", "padded" or "swizzled" scales."""
+        if self._is_stack() and self._spec.format.has_blocks:
+            each = [matrix.with_scale_layout(scale_layout) for matrix in self._matrices()]
+            stacked = stacks.stack([matrix.scale for matrix in each])
+            return Quantized(each[0]._spec, self.data, stacked, self._tensor_scale)
         spec, scale = adapter_for(self.data).untraced(
             relayout, (self._spec, scale_layout), (self.data, self.scale)
         )
@@ -120,6 +137,8 @@ class Quantized(pytrees.Node):
 
     def codes(self) -> npt.NDArray[np.uint8]:
         """A NumPy array in the shape of the original, with one code in each byte."""
+        if self._is_stack():
+            return np.stack([matrix.codes() for matrix in self._matrices()])
         spec, shape = self._spec, self.shape
         codes = unpack(arrays.on_host(self.data).view(np.uint8), spec.format.element)
         if spec.storage.transposed:
@@ -133,6 +152,8 @@ class Quantized(pytrees.Node):
         """
         if self.scale is None:
             return np.zeros(0, np.float32)
+        if self._is_stack():
+            return np.stack([matrix.block_scales() for matrix in self._matrices()])
         compact = self.with_scale_layout("compact")
         storage, axis, shape = compact._spec.storage, self._spec.axis, self.shape
         scales = arrays.on_host(compact.scale)

@@ -29,6 +29,7 @@ class JaxAdapter(Adapter):
 
     name = "jax"
     has_custom_gradients = True
+    namespace = jnp
 
     def call(self, kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         signature = kernel.signature
@@ -53,6 +54,14 @@ class JaxAdapter(Adapter):
 
     def is_contiguous(self, array: jax.Array) -> bool:
         return True
+
+    def is_on_gpu(self, array: jax.Array) -> bool:
+        if self.is_traced(array):
+            return bool(jax.default_backend() != "cpu")
+        return any(device.platform != "cpu" for device in array.sharding.device_set)
+
+    def is_traced(self, array: jax.Array) -> bool:
+        return isinstance(array, jax.core.Tracer)
 
     def reshape(self, array: jax.Array, shape: Shape) -> jax.Array:
         return array.reshape(shape)

@@ -29,6 +29,7 @@ class PaddleAdapter(Adapter):
     """It registers nothing: Paddle learns of a kernel when it traces a call."""
 
     name = "paddle"
+    namespace = paddle
 
     def call(self, kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return compat.unsimulated(_call, kernel, args, kwargs)
@@ -58,6 +59,12 @@ class PaddleAdapter(Adapter):
 
     def from_numpy(self, array: npt.NDArray[Any], like: Tensor = None) -> Tensor:
         return arrays.from_numpy(array, like)
+
+    def is_traced(self, array: Tensor) -> bool:
+        return not paddle.in_dynamic_mode()
+
+    def needs_gradient(self, array: Tensor) -> bool:
+        return not array.stop_gradient
 
     def stop_gradient(self, array: Tensor) -> Tensor:
         return array if array.stop_gradient else array.detach()

@@ -30,6 +30,7 @@ from ferrule.signature.sharding import ShardingRule
 
 _T = TypeVar("_T")
 _REAL: Final = frozenset(held for held in ELEMENTS if not held.is_complex)
+_AUTOCAST: Final = (torch.float32, torch.bfloat16, torch.float16)
 _INTEGERS: Final = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -56,6 +57,7 @@ class TorchAdapter(Adapter):
 
     name = "torch"
     has_custom_gradients = True
+    namespace = torch
 
     def call(self, kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_dynamo_compiling():
@@ -90,6 +92,9 @@ class TorchAdapter(Adapter):
 
     def is_contiguous(self, array: Tensor) -> bool:
         return bool(array.is_contiguous())
+
+    def is_on_gpu(self, array: Tensor) -> bool:
+        return bool(array.is_cuda)
 
     def check_storage(self, array: Tensor, what: str) -> None:
         tensors.check_storage(array, what)
@@ -128,6 +133,9 @@ class TorchAdapter(Adapter):
     def from_numpy(self, array: npt.NDArray[Any], like: Tensor = None) -> Tensor:
         return tensors.from_numpy(array, like)
 
+    def needs_gradient(self, array: Tensor) -> bool:
+        return bool(array.requires_grad)
+
     def stop_gradient(self, array: Tensor) -> Tensor:
         return array.detach()
 
@@ -140,6 +148,13 @@ class TorchAdapter(Adapter):
         return gradients.straight_through(array, result)
 
     def custom_gradient(self, function: Differentiable, *inputs: Tensor | None) -> Tensor:
+        if not is_observed() and _are_plain(inputs):
+            return function.forward(*inputs)
+        if any(map(tensors.is_sharded, inputs)):
+            from ferrule.frameworks.torch import sharding
+
+            # A gradient must be of its argument's kind.
+            inputs = sharding.all_on_mesh(inputs)
         return gradients.custom_gradient(function, *inputs)
 
     def forbid_lost_gradient(
@@ -150,6 +165,14 @@ class TorchAdapter(Adapter):
         if as_integers and array.requires_grad and is_grad_enabled():
             raise Error(message)
         return array
+
+    def is_traced(self, array: Tensor) -> bool:
+        return type(array) is not Tensor or is_observed()
+
+    def autocast_type(self, array: Tensor) -> Any:
+        device = "cuda" if array.is_cuda else "cpu"
+        is_cast = torch.is_autocast_enabled(device) and array.dtype in _AUTOCAST
+        return torch.get_autocast_dtype(device) if is_cast else None
 
     def untraced(
         self, function: Callable[..., _T], options: tuple[Any, ...], operands: tuple[Any, ...]

@@ -99,7 +99,8 @@ def _take_apart(value: Any, leaves: list[Any], numbers_vary: bool) -> _Skeleton:
         parts = _take_apart((context, tuple(arrays.values())), leaves, False)
         return ("node", keep(type(value)), parts)
     # By its fields, so that a recipe may be made in the trace, and an equal one needs no new graph.
-    if torch.compiler.is_dynamo_compiling() and hasattr(type(value), "__match_args__"):
+    by_fields = torch.compiler.is_dynamo_compiling() and not isinstance(value, enum.Enum)
+    if by_fields and hasattr(type(value), "__match_args__"):
         cls = value._record_class() if hasattr(value, "_record_class") else type(value)
         fields = tuple([getattr(value, name) for name in cls.__match_args__])
         return ("record", keep(cls), _take_apart(fields, leaves, False))

@@ -61,8 +61,9 @@ class _CustomGradient(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def setup_context(context: Any, inputs: Any, output: Tensor) -> None:
         context.function, *tensors = inputs
-        # All are saved: under torch.func, only the backward pass learns which need a gradient.
-        context.save_for_backward(*tensors)
+        # Under torch.func, only the backward pass learns which need a gradient.
+        kept = zip(tensors, context.function.saves([True] * len(tensors)), strict=True)
+        context.save_for_backward(*[tensor if is_kept else None for tensor, is_kept in kept])
 
     @staticmethod
     def backward(context: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:

@@ -151,6 +151,14 @@ def _mesh_of(label: str, operands: Sequence[Any]) -> Any:
     return meshes[0]
 
 
+def all_on_mesh(operands: Sequence[Any]) -> tuple[Any, ...]:
+    """Plain tensors count as replicated."""
+    mesh = next(tensor.device_mesh for tensor in operands if isinstance(tensor, DTensor))
+    return tuple(
+        t if t is None or isinstance(t, DTensor) else replicated(t, mesh) for t in operands
+    )
+
+
 def run_on_shards(
     label: str,
     rule: ShardingRule,
@@ -161,7 +169,7 @@ def run_on_shards(
     mesh = _mesh_of(label, operands)
     if mesh.get_coordinate() is None:
         raise DeviceError(f"{label}: this rank is not in the DTensors' mesh, {mesh}")
-    operands = [t if isinstance(t, DTensor) else replicated(t, mesh) for t in operands]
+    operands = all_on_mesh(operands)
     cuts = _choose_cuts(rule, mesh, operands, [*written, *range(len(operands))])
     shards = []
     for index, mappings in enumerate(rule.operands):

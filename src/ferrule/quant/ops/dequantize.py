@@ -10,7 +10,7 @@ from ferrule.core import cpu
 from ferrule.core.dtypes import DType, DTypeLike
 from ferrule.core.errors import ShapeError
 from ferrule.kernels.adapter import Tensor, adapter_for
-from ferrule.quant import arrays
+from ferrule.quant import arrays, stacks
 from ferrule.quant.formats import FLOAT_TYPES, Rule
 from ferrule.quant.ops.operation import (
     Operation,
@@ -29,7 +29,7 @@ from ferrule.quant.storage import Storage, as_matrix
 from ferrule.signature.sharding import ShardingRule
 
 #: How NVFP4's tensor scale is applied, for each way to give it.
-TENSOR_SCALE_ROLES: Final = {"amax": "amax", "global_scale": "factor", "global_divisor": "divisor"}
+_ROLES: Final = {"amax": "amax", "global_scale": "factor", "global_divisor": "divisor"}
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,10 @@ class Dequantize(Operation):
         return {**vars(self), "format": self.storage.format}
 
 
+def tensor_scale_role(spec: QuantizedSpec) -> str:
+    return _ROLES[spec.tensor_scale_kind] if spec.format.has_tensor_scale else ""
+
+
 def dequantize_parts(
     spec: QuantizedSpec,
     dtype: DTypeLike | None,
@@ -78,6 +82,12 @@ def dequantize_parts(
     tensor_scale: Tensor,
     out: Tensor,
 ) -> Tensor:
+    if stacks.is_stack(spec, data, scale, tensor_scale):
+        if out is not None:
+            arrays.check_contiguous(adapter_for(data), out, "dequantize: out")
+        each = stacks.matrices(data, scale, tensor_scale, out)
+        values = [dequantize_parts(spec, dtype, *matrix) for matrix in each]
+        return stacks.stack(values) if out is None else out
     call = _prepare(spec, dtype, len(data.shape))
     operands = [data] if spec.format.scale is None else [data, scale]
     if spec.format.has_tensor_scale:
@@ -96,7 +106,7 @@ class _Call:
         spec.check_rank(rank)
         wanted = spec.dtype if dtype is None else dtype
         output = choose_dtype("dequantize: dtype", wanted, FLOAT_TYPES)
-        role = TENSOR_SCALE_ROLES[spec.tensor_scale_kind] if spec.format.has_tensor_scale else ""
+        role = tensor_scale_role(spec)
         self._kernel = Dequantize(spec.storage, output, role, spec.recipe._rule.is_delayed).kernel()
         self._spec = spec
 

@@ -128,7 +128,7 @@ def declare_data(storage: Storage, batched: bool) -> str:
     return f"{storage.format.element}[{'n, m' if storage.transposed else declare_matrix(batched)}]"
 
 
-def declare_scales(storage: Storage, batched: bool) -> str:
+def declare_scales(storage: Storage, batched: bool, rows: str = "m") -> str:
     def cells(axis: str, cell: int, block: int) -> str:
         if cell == WHOLE:
             return "1"
@@ -136,7 +136,7 @@ def declare_scales(storage: Storage, batched: bool) -> str:
             return axis if block == 1 else f"{axis} / {block} * {block}"
         return f"{axis} / {cell}" if storage.format.has_byte_scales else f"cdiv({axis}, {cell})"
 
-    dims = list(map(cells, "mn", storage.cell, storage.block))
+    dims = list(map(cells, (rows, "n"), storage.cell, storage.block))
     if storage.scale_transposed:
         dims.reverse()
     pairs = zip(dims, storage.padding, strict=True)
