@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import ferrule
 from ferrule import DeviceError, DTypeError, Error, Quantized, ShapeError, quantize
 from ferrule.kernels.adapter import adapter_named
-from ferrule.quant import slabs
+from ferrule.quant.ops import slabs
 from tests.quant.cases import (
     FRAMEWORKS,
     STORAGES,

@@ -128,8 +128,8 @@ def _shaped(
     if stack or found != storage.matrix_scale_shape(shape, spec.axis):
         raise ShapeError(
             f"from_parts: shape of scale is expected to be {wanted}, but got {found}: data holds a "
-            f"{storage.layout} {spec.label} tensor of shape {(*stack, *shape)}, with {storage.scale_layout} "
-            "scales"
+            f"{storage.layout} {spec.label} tensor of shape {(*stack, *shape)}, with "
+            f"{storage.scale_layout} scales"
         )
     return adapter.reshape(scale, wanted)
 

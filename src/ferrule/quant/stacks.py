@@ -1,4 +1,4 @@
-"""Stacks of matrices that were quantized one by one, as `vmap` makes them and checkpoints hold them.
+"""Stacks of matrices that were quantized one by one, as by `vmap` or in a checkpoint.
 
 Every array of a stack has one more leading axis, so each matrix has a tensor scale of its own, and
 no block spans two of them.

@@ -167,7 +167,7 @@ class TorchAdapter(Adapter):
         return array
 
     def is_traced(self, array: Tensor) -> bool:
-        return type(array) is not Tensor or is_observed()
+        return type(array) is not Tensor or bool(is_observed())
 
     def autocast_type(self, array: Tensor) -> Any:
         device = "cuda" if array.is_cuda else "cpu"
