@@ -52,6 +52,7 @@ def expert_formats(folder):
         ("gemma4_text", "nvfp4", {}, "bfloat16"),
         ("kimi_linear", "nvfp4", {}, "fp8-channel"),
         ("olmo_hybrid", "nvfp4", {}, None),
+        ("mistral_large4_text", "mxfp4", {}, "mxfp4"),
         ("nomic_bert", "mxfp8", {}, None),
         ("qwen4_text", "nvfp4", {}, None),
         ("gemma2", "nvfp4", MIXED, None),

@@ -14,12 +14,14 @@ from ferrule.core.errors import CheckpointError, Code
 _LORA = re.compile(r"(.*?)[._]lora[._](A|B|down|up)\b.*", re.DOTALL)
 _LIBRARIES = {ComfyUI.name: "ComfyUI", Mlx.name: "MLX", GptOssOriginal.name: "gpt-oss's own code"}
 _MISTRAL = "a loader of Mistral's format"
-# Names that no transformers model has. They also tell a result whose source was such a checkpoint.
+# Each library's own names. They also tell a result whose source was such a checkpoint.
 _OWN_NAMES = {
     _LIBRARIES[Mlx.name]: re.compile(r".*\.switch_(mlp|glu)\."),
     _LIBRARIES[GptOssOriginal.name]: re.compile(r"block\.\d+\.mlp\.mlp1_weight"),
     _MISTRAL: re.compile(r"layers\.\d+\.attention\.wq\.weight"),
 }
+# transformers stores these under Mistral's names.
+_READ_AS_MISTRAL = ("mistral_large4", "mistral_large4_text")
 # MLX keeps these as transformers has them. In others it renames, stacks, turns or offsets tensors.
 _UNCHANGED_BY_MLX = ("llama", "mistral", "qwen2", "qwen3", "phi3", "gemma", "gemma2", "smollm3")
 
@@ -61,6 +63,8 @@ def result_warnings(model: Model, *, is_quantized: bool) -> list[str]:
 
 def arranged_for(model: Model) -> str:
     """The library whose names and layout the tensors have, unless those are transformers' too."""
+    if model.architecture.family in _READ_AS_MISTRAL:
+        return "" if _library(model) == _MISTRAL else _library(model)
     for library, own in _OWN_NAMES.items():
         if any(map(own.match, model.weights)):
             return library
