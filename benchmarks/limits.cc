@@ -1,4 +1,4 @@
-// What the quantization kernels are compared with: loops that move the same bytes on the same
+// What the kernels are compared with: loops that move the same bytes on the same
 // threads, and compute next to nothing. Each is the fastest that was found; streamed stores and
 // other prefetches only slowed them. VECTOR_BYTES is the width of the instruction set in use.
 #include <ferrule/kernel.h>
@@ -81,6 +81,13 @@ void for_each_range(const ferrule::Array& wide, const Body& body) {
 
 char* bytes_of(const ferrule::Array& array) { return static_cast<char*>(array.data()); }
 
+void read_all(ferrule::Array bytes) {
+  constexpr int64_t kPage = 4096, kGrain = 64;
+  ferrule::parallel_for(bytes.size() / kPage, kGrain, [&](int64_t begin, int64_t end) {
+    read(bytes_of(bytes) + begin * kPage, (end - begin) * kPage);
+  });
+}
+
 void narrow_to(ferrule::Array x, bool reads_twice, ferrule::Array codes, char* second) {
   if (reads_twice) {
     for_each_range(x, [&](int64_t first, int64_t bytes) { read(bytes_of(x) + first, bytes); });
@@ -111,6 +118,7 @@ void widen(ferrule::Array codes, ferrule::Array y) {
 
 }  // namespace
 
+FERRULE_EXPORT(read_all, read_all);
 FERRULE_EXPORT(narrow, narrow);
 FERRULE_EXPORT(narrow_twice, narrow_twice);
 FERRULE_EXPORT(widen, widen);

@@ -335,7 +335,10 @@ def test_mistakes_are_named(call, kind, message):
 @pytest.mark.parametrize("framework", DIFFERENTIABLE)
 def test_wrong_sizes_are_an_error_when_compiled(framework):
     q = put_weight(EXPERTS, framework)
-    layer = compiled(lambda x, sizes: grouped_linear(x, q, sizes), framework)
-    with pytest.raises(Exception, match="add up to 7|Python") as raised:
-        as_float64(layer(put(X, framework), put(SIZES + 1, framework)))
-    assert framework == "paddle" or "add up to 7" in str(raised.value)
+
+    def layer(x, sizes):
+        return grouped_linear(x, q, sizes)
+
+    # Paddle's programs lose the message.
+    with pytest.raises(Exception, match="Python OP" if framework == "paddle" else "add up to 7"):
+        as_float64(compiled(layer, framework)(put(X, framework), put(SIZES + 1, framework)))

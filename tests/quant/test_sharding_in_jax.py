@@ -171,7 +171,8 @@ def test_a_packed_weight_stays_sharded_by_rows_or_columns(kind):
         for rows, out, inner in [(None, "a", None), (None, None, "a"), ("b", "a", None)]:
             with jax.set_mesh(mesh_of(kind)):
                 q = ferrule.quantize(put(w, kind, out, inner), name)
-                q.data = jax.device_put(q.data, put(w, kind, out, inner).sharding)
+                if name == "fp8-channel":  # Quantizing has gathered whole rows.
+                    q.data = jax.device_put(q.data, put(w, kind, out, inner).sharding)
                 given = (put(x, kind, rows, inner), q, put(bias, kind, out))
                 (y, dx, dbias), collectives = run(
                     forward_and_back, *given, put(dy, kind, rows, out)

@@ -33,10 +33,12 @@ def put(array, kind, *spec):
 
 def run(function, *arrays):
     """The result, and the kinds of collective in the compiled program."""
-    compiled = jax.jit(function).lower(*arrays).compile()
+    jitted = jax.jit(function)
+    compiled = jitted.lower(*arrays).compile()
     pattern = r" (all-gather|all-reduce|all-to-all|collective-permute)[-\w]*\("
     seen.clear()
-    return jax.block_until_ready(compiled(*arrays)), set(re.findall(pattern, compiled.as_text()))
+    # JAX's compiled object refuses sharded FP4 arguments.
+    return jax.block_until_ready(jitted(*arrays)), set(re.findall(pattern, compiled.as_text()))
 
 
 @pytest.mark.parametrize("kind", KINDS)

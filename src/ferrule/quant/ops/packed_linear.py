@@ -8,8 +8,8 @@ from ferrule.core.dtypes import DType, DTypeLike, lanes
 from ferrule.core.errors import Code, DeviceError, DTypeError, Error, ShapeError
 from ferrule.kernels.adapter import Adapter, Tensor, adapter_for
 from ferrule.quant import arrays, groups, stacks
-from ferrule.quant.ops import slabs
 from ferrule.quant.formats import FLOAT32, FLOAT_TYPES, WHOLE
+from ferrule.quant.ops import slabs
 from ferrule.quant.ops.dequantize import tensor_scale_role
 from ferrule.quant.ops.matmul import NO_WEIGHT_GRADIENT, Matmul, Operands
 from ferrule.quant.ops.operation import run_on_shards
