@@ -23,6 +23,7 @@ if _typing.TYPE_CHECKING:
     from ferrule import checkpoint, cuda, distributed, recipes, testing
     from ferrule.cuda.errors import CudaError, NcclError
     from ferrule.frameworks.exchange import to
+    from ferrule.models.api import from_pretrained, save_pretrained
     from ferrule.quant.ops.amax import amax
     from ferrule.quant.ops.linear import grouped_linear, linear
     from ferrule.quant.ops.quantize import fake_quantize, quantize
@@ -62,6 +63,7 @@ __all__ = [
     "distributed",
     "dtype",
     "fake_quantize",
+    "from_pretrained",
     "grouped_linear",
     "iree",
     "kernel",
@@ -72,6 +74,7 @@ __all__ = [
     "op_names",
     "quantize",
     "recipes",
+    "save_pretrained",
     "scale_shape",
     "testing",
     "tilelang",
@@ -103,6 +106,8 @@ _LAZY: dict[str, str] = {
     "cpp": "ferrule.sources.cpp.function",
     "load": "ferrule.sources.library.loading",
     "to": "ferrule.frameworks.exchange",
+    "from_pretrained": "ferrule.models.api",
+    "save_pretrained": "ferrule.models.api",
 }
 
 _saving.answer_for(__name__, "quant.form", "quant.linear", "quant.quantizing")

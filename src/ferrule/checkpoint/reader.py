@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ferrule.checkpoint.dialects.model import Model
-from ferrule.checkpoint.files.io import Array, Buffers, read_whole
+from ferrule.checkpoint.files.io import Array, Buffers, read_into, read_whole
 from ferrule.checkpoint.files.json_io import Json
 from ferrule.checkpoint.files.safetensors import TensorInfo
 from ferrule.checkpoint.files.source import Location
@@ -23,11 +24,13 @@ from ferrule.checkpoint.model.values import (
 )
 from ferrule.checkpoint.model.weight import COMPACT, Weight
 from ferrule.core import frameworks
+from ferrule.core.dtypes import DType
 from ferrule.core.errors import CheckpointError, Code, Error
-from ferrule.core.memory import RawArray, stored_shape, unpack
+from ferrule.core.memory import RawArray, aligned_bytes, stored_shape, unpack
 from ferrule.kernels.adapter import Tensor
 from ferrule.quant.formats import BFLOAT16, FLOAT32, Format
 from ferrule.quant.quantized import Quantized
+from ferrule.quant.storage import storage_of
 
 _FRAMEWORKS = frameworks.having("adapter")
 
@@ -53,7 +56,7 @@ class Checkpoint(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         weight = self._model.weights[name]
         if weight.format is None:
-            return self._array(_read_dense(weight.data))
+            return self._array(read_dense(weight.data))
         try:
             return self._quantized(weight, weight.format)
         except CheckpointError:
@@ -113,7 +116,38 @@ def open(source: Location, framework: str = "numpy") -> Checkpoint:
     return Checkpoint(source, framework)
 
 
-def _read_dense(tensor: TensorInfo) -> Array:
+def read_matrices(
+    matrices: Sequence[tuple[Weight, int]],
+    convert: Callable[[Array], Tensor],
+    dtype: DType | None,
+    *,
+    is_stack: bool,
+) -> Quantized:
+    """Matrices of one format and shape, each by its weight and its number there, as one tensor."""
+    first, buffers = matrices[0][0], Buffers()
+    format = first.format
+    assert format is not None
+    shape = stored_shape((len(matrices), first.rows, first.columns), format.element)
+    codes, grids = aligned_bytes(math.prod(shape)).reshape(shape), []
+    for matrix, (weight, number) in zip(codes, matrices, strict=True):
+        tile = Tile(number, range(first.rows), range(first.columns))
+        if weight.packing == COMPACT:
+            read_into(weight.data, number * matrix.size, matrix.reshape(-1))
+        else:
+            matrix[:] = read_codes(weight, tile, buffers, "codes")
+        grids.append(read_scales(weight, tile, buffers, "scales").copy())
+    scales = np.concatenate(grids)
+    if is_stack and format.has_blocks and not storage_of(format, colwise=False).scale_transposed:
+        scales = scales.reshape(len(grids), *grids[0].shape)
+    overall = None
+    if format.has_tensor_scale:
+        overall = convert(np.ravel(np.array([read_global_scale(*matrix) for matrix in matrices])))
+    options = tensor_scale_option(first, overall)
+    codes = codes if is_stack else codes[0]
+    return as_quantized(format, codes, scales, convert, dtype=dtype or BFLOAT16, **options)
+
+
+def read_dense(tensor: TensorInfo) -> Array:
     stored = read_whole(tensor)
     if tensor.dtype.bits == 4:
         stored = unpack(stored, tensor.dtype)

@@ -19,6 +19,7 @@ MINIMUM_VERSIONS: Final = {
     "tilelang": ("tilelang", "0.1.16"),
     "torch": ("torch", "2.11"),
     "torchao": ("torchao", "0.18"),
+    "transformers": ("transformers", "5.16"),
     "triton": ("triton", "3.6"),
     "tvm_ffi": ("apache-tvm-ffi", "0.1.11"),
 }
@@ -39,7 +40,8 @@ def require(module: str, *, extra: str) -> Any:
         if not f"{module}.".startswith(f"{error.name}."):
             raise  # The package is there, and one of its own imports is broken.
         raise Error(
-            f'{module} is not installed; run `pip install ".[{extra}]"` in a clone of Ferrule',
+            f"{module} is not installed; it comes with ferrule[{extra}]: "
+            f'run `pip install ".[{extra}]"` in a clone of Ferrule',
             code=Code.UNAVAILABLE,
         ) from None
 

@@ -80,7 +80,7 @@ def quantize(
             audience,
         )
 
-    return _run(plan, source, destination, dry_run, overwrite, progress, distributed, timeout)
+    return run(plan, source, destination, dry_run, overwrite, progress, distributed, timeout)
 
 
 def dequantize(
@@ -96,7 +96,7 @@ def dequantize(
 ) -> Report:
     """Expands each quantized weight to `dtype`, or to bfloat16. Other tensors are copied."""
     plan = functools.partial(plan_dequantize, element=None if dtype is None else dense_dtype(dtype))
-    return _run(plan, source, destination, dry_run, overwrite, progress, distributed, timeout)
+    return run(plan, source, destination, dry_run, overwrite, progress, distributed, timeout)
 
 
 def convert(
@@ -119,7 +119,7 @@ def convert(
     def plan(model: Model) -> Plan:
         return plan_convert(model, written, dynamic_activations, audience)
 
-    return _run(plan, source, destination, dry_run, overwrite, progress, distributed, timeout)
+    return run(plan, source, destination, dry_run, overwrite, progress, distributed, timeout)
 
 
 def choose(recipe: Recipe | str, rule: str | None, dialect: str) -> Format:
@@ -150,9 +150,9 @@ def dense_dtype(dtype: DTypeLike) -> DType:
     return found
 
 
-def _run(
+def run(
     make_plan: Callable[[Model], Plan],
-    source: Location,
+    source: Location | Model,
     destination: Location,
     dry_run: bool,
     overwrite: bool,
@@ -161,7 +161,7 @@ def _run(
     timeout: float,
 ) -> Report:
     with joined(distributed, timeout) as coordinator:
-        model = Model.readable(source)
+        model = source if isinstance(source, Model) else Model.readable(source)
         staging = Staging(destination, model.source, overwrite=overwrite)
         plan = make_plan(model)
         coordinator.agree({"dry run": dry_run})

@@ -16,7 +16,7 @@ from ferrule.checkpoint.dialects.strays import WEIGHT, strays
 from ferrule.checkpoint.files.companions import CONFIG, MISTRAL_CONFIG, MODELOPT_CONFIG
 from ferrule.checkpoint.files.io import read_whole
 from ferrule.checkpoint.files.safetensors import TensorInfo
-from ferrule.checkpoint.files.source import Location, open_source
+from ferrule.checkpoint.files.source import Location, Source, open_source
 from ferrule.checkpoint.findings import Finding, UnreadableError
 from ferrule.checkpoint.model import stacks
 from ferrule.checkpoint.model.families import Architecture
@@ -50,8 +50,8 @@ _UNDECLARED = [format for format in FORMATS.values() if format.element.bits != 6
 class Model:
     """Every tensor is in `markers` or in one of `weights`, unless something is `unreadable`."""
 
-    def __init__(self, location: Location) -> None:
-        self.source = source = open_source(location)
+    def __init__(self, location: Location | Source) -> None:
+        self.source = source = location if isinstance(location, Source) else open_source(location)
         self.dialect = detect(source)
         self._settings = self.dialect.settings(source) if self.dialect else {}
         self.declaration = self._declaration()
@@ -69,7 +69,7 @@ class Model:
         self.weights = {weight.name: weight for weight in sorted(weights, key=_natural_order)}
 
     @classmethod
-    def readable(cls, location: Location) -> Model:
+    def readable(cls, location: Location | Source) -> Model:
         """Opens a checkpoint whose every value is known."""
         model = cls(location)
         if model.unreadable:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from ferrule.checkpoint.dialects.base import (
     Contents,
@@ -40,7 +40,7 @@ _ALGORITHMS = {
     _MIXED: [NVFP4, FP8, FP8_CHANNEL, *_BLOCKS, MXFP8],
 }
 _CALIBRATED = ("NVFP4", "FP8")
-_WEIGHT_ONLY = ("W4A16_NVFP4", "FP8_PB_WO", "W4A16_MXFP4")
+WEIGHT_ONLY = ("W4A16_NVFP4", "FP8_PB_WO", "W4A16_MXFP4")
 # Exporters and loaders disagree on which of these a module's name begins with.
 _PREFIX = re.compile(r"^((model|language_model)\.)+")
 # The families whose stacked experts are `[experts, in, out]`.
@@ -88,26 +88,14 @@ class ModelOpt(Dialect):
         nested = config.get("quantization")
         config = nested if isinstance(nested, dict) else config
         overall = _read_algorithm(config)
-        skipped = parts_or_glob(strings(config, "ignore", "exclude_modules"))
         layers = _read_layers(config) if overall == _MIXED else {}
-
-        def algorithm(module: str) -> str | None:
-            if skipped(module):
-                return None
-            if not layers:
-                return overall
-            # Experts may be listed by their parent.
-            name = _PREFIX.sub("", module)
-            while name and name not in layers:
-                name = name.rpartition(".")[0]
-            return layers.get(name)
-
+        algorithm = algorithms(config)
         used = [*dict.fromkeys(layers.values())] or [overall]
         is_calibrated = bool(config.get("quant_algo")) and not _has_only_weights(config)
         return Declaration(
             lambda module: _ALGORITHMS.get(algorithm(module) or "", []),
             [format for name in (*used, overall) for format in _ALGORITHMS[name]],
-            any(name not in _WEIGHT_ONLY for name in used),
+            any(name not in WEIGHT_ONLY for name in used),
             lambda module: is_calibrated and algorithm(module) in _CALIBRATED,
         )
 
@@ -125,6 +113,28 @@ class ModelOpt(Dialect):
             "exclude_modules": _excluded(contents),
         }
         return {MODELOPT_CONFIG: {"producer": {"name": "ferrule"}, "quantization": quantization}}
+
+
+def algorithms(config: Json) -> Callable[[str], str | None]:
+    """The `quant_algo` of each module, or None where it is declared unquantized."""
+    nested = config.get("quantization")
+    config = nested if isinstance(nested, dict) else config
+    overall = _read_algorithm(config)
+    skipped = parts_or_glob(strings(config, "ignore", "exclude_modules"))
+    layers = _read_layers(config) if overall == _MIXED else {}
+
+    def algorithm(module: str) -> str | None:
+        if skipped(module):
+            return None
+        if not layers:
+            return overall
+        # Experts may be listed by their parent.
+        name = _PREFIX.sub("", module)
+        while name and name not in layers:
+            name = name.rpartition(".")[0]
+        return layers.get(name)
+
+    return algorithm
 
 
 def _read_algorithm(entry: Json) -> str:

@@ -77,6 +77,9 @@ def read_whole(tensor: TensorInfo) -> Array:
 
 def read_runs(tensor: TensorInfo, start: int, stride: int, out: Array) -> Array:
     """Fills each row of the bytes `out`; in the file, the rows begin `stride` apart."""
+    if tensor.content is not None:
+        out[:] = np.ndarray(out.shape, np.uint8, tensor.content, start, (stride, 1))
+        return out
     with _opened(tensor.path, os.O_RDONLY, "read") as descriptor:
         for index, row in enumerate(_joined(out, stride)):
             view, position = row.data, tensor.offset + start + index * stride

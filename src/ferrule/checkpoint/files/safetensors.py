@@ -6,7 +6,7 @@ import functools
 import json
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO, TypeGuard
 
@@ -33,6 +33,8 @@ class TensorInfo:
     offset: int = 0
     #: The version of the file whose header gave `offset`.
     stamp: Stamp | None = None
+    #: Its bytes, if it is in memory and in no file.
+    content: Any = field(default=None, compare=False, repr=False)
 
     @property
     def count(self) -> int:
@@ -110,7 +112,7 @@ def lay_out(
     text += b" " * (-len(text) % 8)
     header = len(text).to_bytes(_LENGTH_BYTES, "little") + text
     placed = {
-        tensor.name: replace(tensor, path=path, offset=len(header) + begin, stamp=None)
+        tensor.name: replace(tensor, path=path, offset=len(header) + begin, stamp=None, content=None)
         for tensor, begin in zip(ordered, begins, strict=True)
     }
     return header, Shard(path, len(header) + end, placed, metadata)

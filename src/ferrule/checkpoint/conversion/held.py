@@ -1,0 +1,183 @@
+"""Writes a checkpoint from weights that are in memory, and quantized already."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ferrule.checkpoint import dialects
+from ferrule.checkpoint.conversion import jobs
+from ferrule.checkpoint.conversion.audience import Audience
+from ferrule.checkpoint.conversion.plan import Plan, plan_convert
+from ferrule.checkpoint.dialects.base import Dialect
+from ferrule.checkpoint.dialects.model import Model
+from ferrule.checkpoint.files.io import Array
+from ferrule.checkpoint.files.json_io import Json
+from ferrule.checkpoint.files.safetensors import Shard, TensorInfo
+from ferrule.checkpoint.files.source import Location, Source
+from ferrule.checkpoint.files.stamps import Stamp
+from ferrule.checkpoint.model.weight import Weight
+from ferrule.checkpoint.parallel.coordinator import TIMEOUT
+from ferrule.checkpoint.parallel.workers import Progress
+from ferrule.checkpoint.reports import Report
+from ferrule.core.dtypes import UINT8, DType
+from ferrule.core.errors import CheckpointError
+from ferrule.kernels.adapter import Tensor, adapter_for
+from ferrule.quant import arrays
+from ferrule.quant.formats import FLOAT32, Format
+from ferrule.quant.quantized import Quantized
+from ferrule.quant.recipes import NVFP4
+
+_SHARD_BYTES = 5 * 10**9
+
+
+class Held(NamedTuple):
+    """An array, or a rowwise `Quantized` with compact scales, of any framework."""
+
+    value: Quantized | Tensor
+    #: Whether the unquantized form has the last two axes swapped.
+    transposed: bool = False
+    #: The calibrated scale of the inputs. It divides where the value's global scale does.
+    input_scale: Tensor = None
+
+
+def write(
+    weights: Mapping[str, Held],
+    folder: Path,
+    config: Json,
+    quantization: Json,
+    metadata: Mapping[str, str],
+    destination: Location,
+    *,
+    dialect: str | None = None,
+    dynamic_activations: bool = False,
+    loaders: Iterable[str] = (),
+    servers_only: bool = False,
+    dry_run: bool = False,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> Report:
+    """`convert`, for weights that have no files. The options are that job's.
+
+    `folder` is a scratch folder with the files to copy. `quantization` is the config that the
+    weights came with, if any, for what it says of activations and the KV cache. Unless a dialect
+    or a loader is named, nothing is changed for any loader's sake.
+    """
+    named = None if dialect is None else dialects.named(dialect)
+    audience = Audience.asked(loaders, servers_only)
+    model = _HeldModel(weights, folder, config, quantization, metadata)
+
+    def plan(model: Model) -> Plan:
+        written = named or _own_dialect(model)
+        if named or loaders or servers_only:
+            return plan_convert(model, written, dynamic_activations, audience)
+        plan = plan_convert(model, written, dynamic_activations, Audience(()))
+        try:
+            judged = plan_convert(model, written, dynamic_activations, audience)
+        except CheckpointError as refusal:  # The weights are the user's, so they are still saved.
+            plan.warnings.append(str(refusal))
+            return plan
+        return judged if judged.documents == plan.documents else plan
+
+    return jobs.run(plan, model, destination, dry_run, overwrite, progress, False, TIMEOUT)
+
+
+def _own_dialect(model: Model) -> Dialect:
+    """The dialect that the weights came in, if it writes them as they are."""
+    own, formats = model.dialect, {w.format for w in model.weights.values() if w.format}
+    fits = own and own.writes and all(own.nearest(format) == format for format in formats)
+    if own and fits and (own.mixes_formats or len(formats) == 1):
+        return own
+    return dialects.named(dialects.DEFAULT_DIALECT)
+
+
+class _HeldModel(Model):
+    def __init__(
+        self,
+        weights: Mapping[str, Held],
+        folder: Path,
+        config: Json,
+        quantization: Json,
+        metadata: Mapping[str, str],
+    ) -> None:
+        shards = _sharded([_weight(name, held) for name, held in weights.items()], folder)
+        self._held = [weight for shard in shards.values() for weight in shard]
+        listed = []
+        for path, members in shards.items():
+            path.touch()  # A job watches its source's files.
+            tensors = {tensor.name: tensor for weight in members for tensor in weight.tensors}
+            listed.append(Shard(path, sum(weight.size for weight in members), tensors, metadata))
+        source = Source(
+            label="the model",
+            path=folder,
+            folder=folder,
+            shards=listed,
+            tensors={name: tensor for shard in listed for name, tensor in shard.tensors.items()},
+            config=config,
+            params={},
+            quantization=quantization,
+            index=None,
+            notes=[],
+            stamps={path: Stamp.of(path) for path in shards},
+            not_downloaded=[],
+        )
+        super().__init__(source)
+
+    def _quantized(self) -> Iterator[Weight]:
+        for weight in self._held:
+            if weight.format:
+                for tensor in weight.tensors:
+                    del self._rest[tensor.name]
+                yield weight
+
+
+def _sharded(weights: Sequence[Weight], folder: Path) -> dict[Path, list[Weight]]:
+    shards: dict[Path, list[Weight]] = {}
+    before = 0
+    for weight in weights:
+        path = folder / f"{before // _SHARD_BYTES}.safetensors"
+        places = {t.name: replace(t, path=path, offset=before) for t in weight.tensors}
+        shards.setdefault(path, []).append(weight.placed(places))
+        before += weight.size
+    return shards
+
+
+def _weight(name: str, held: Held) -> Weight:
+    q = held.value
+    if not isinstance(q, Quantized):
+        return Weight.dense(_tensor(name, arrays.on_host(q), adapter_for(q).describe(q).dtype))
+    format, storage, shape = q._spec.format, q._spec.storage, tuple(q.shape)
+    assert format.scale is not None and not storage.colwise and q.scale_layout == "compact"
+    scales = arrays.on_host(q.scale)
+    if storage.scale_transposed:
+        scales = np.moveaxis(scales, 0, -1)
+    if format.has_blocks:
+        scales = scales.reshape(*shape[:-2], *format.grid(*shape[-2:]))
+    overall = q._tensor_scale if format.has_tensor_scale else None
+    if q.amax is not None and isinstance(q.recipe, NVFP4):
+        overall = q.recipe.tensor_scale(q.amax)[0]
+
+    def number(leaf: str, value: Tensor) -> TensorInfo | None:
+        return None if value is None else _tensor(name + leaf, arrays.on_host(value), FLOAT32)
+
+    return Weight(
+        name,
+        shape,
+        _tensor(name, arrays.on_host(q.data), UINT8 if format.is_packed else format.element),
+        format,
+        _tensor(f"{name}_scale", scales, format.scale),
+        number("_global_scale", overall),
+        number("_input_scale", held.input_scale),
+        divides=q.global_scale is None,
+        transposed=held.transposed,
+    )
+
+
+def _tensor(name: str, values: Array, element: DType) -> TensorInfo:
+    content = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+    return TensorInfo(name, element, values.shape, content=content)

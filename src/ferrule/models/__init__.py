@@ -1,0 +1,1 @@
+"""Whole transformers models with packed weights. No other package imports transformers."""

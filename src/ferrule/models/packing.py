@@ -1,0 +1,85 @@
+"""Turns the modules that transformers has given placeholders into packed ones."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+
+from torch import nn
+
+from ferrule.models import experts
+from ferrule.models.files import Files
+from ferrule.models.placeholders import Assembly, Placeholder
+from ferrule.nn.packed import PackedEmbedding, PackedLinear, PackedModule, pack
+from ferrule.quant.storage import storage_of
+
+#: Subclasses whose own `forward` is the plain product.
+_PLAIN_LINEARS = ("FalconLinear",)
+
+
+def fill(model: nn.Module, files: Files) -> dict[str, list[str]]:
+    """Reads every placeholder's weight. Returns the names of those expanded, by the reason."""
+    found = [
+        (module, name, tensor)
+        for module in model.modules()
+        for name, tensor in (module._parameters | module._buffers).items()
+        if isinstance(tensor, Placeholder)
+    ]
+    # Tied parameters are packed together or not at all, and stay one in memory.
+    reasons = {t.assembly: r for m, name, t in found if (r := _misfit(m, name, t.assembly, files))}
+    expanded: dict[str, list[str]] = defaultdict(list)
+    named = {original for _, _, tensor in found for original in tensor.assembly.originals}
+    for original in files.originals:
+        if original.was_expanded and original not in named:
+            expanded["transformers rearranges them as it loads"].append(original.name)
+    read, values = functools.cache(files.read), functools.cache(Assembly.values)
+    plain: dict[Assembly, nn.Parameter] = {}
+    packed: dict[nn.Module, dict[str, Assembly]] = defaultdict(dict)
+    for module, name, tensor in found:
+        assembly = tensor.assembly
+        if assembly not in reasons:
+            packed[module][name] = assembly
+        elif name in module._buffers:
+            module._buffers[name] = values(assembly, tensor.dtype)
+        else:
+            parameter = nn.Parameter(values(assembly, tensor.dtype))
+            module._parameters[name] = plain.setdefault(assembly, parameter)
+    for assembly, reason in reasons.items():
+        expanded[reason] += [original.name for original in assembly.originals]
+    for module, assemblies in packed.items():
+        kind = _kind_of(module)
+        assert kind is not None
+        weights = {name: read(assembly) for name, assembly in assemblies.items()}
+        pack(module, kind, weights, keeps_forward=_extends_forward(module))
+    return expanded
+
+
+def _kind_of(module: nn.Module) -> type[PackedModule] | None:
+    for plain, kind in ((nn.Linear, PackedLinear), (nn.Embedding, PackedEmbedding)):
+        if isinstance(module, plain):
+            is_plain = type(module).forward is plain.forward
+            is_known = is_plain or type(module).__name__ in _PLAIN_LINEARS
+            return kind if is_known or _extends_forward(module) else None
+    return experts.kind_of(module)
+
+
+def _extends_forward(module: nn.Module) -> bool:
+    """Whether it is a subclass that leaves the product or the look-up to `super()`."""
+    is_layer = isinstance(module, (nn.Linear, nn.Embedding))
+    return is_layer and "super" in type(module).forward.__code__.co_names
+
+
+def _misfit(module: nn.Module, name: str, assembly: Assembly, files: Files) -> str:
+    kind = _kind_of(module)
+    is_layer = kind in (PackedLinear, PackedEmbedding)
+    if kind is None or name not in (("weight",) if is_layer else experts.STACKS):
+        return f"Ferrule has no packed form of {type(module).__name__}"
+    if assembly.transposed != (not is_layer and experts.is_transposed(module)):
+        return "their blocks lie along the outputs"
+    if is_layer and len(assembly.matrices[0]) > 1:
+        return "transformers joins them into one layer"
+    if kind is PackedEmbedding:
+        format = assembly.originals[0].key.format
+        if not storage_of(format, colwise=False).has_independent_rows or module.max_norm:
+            return "the rows of the embedding cannot be read one by one"
+    return files.misfit(assembly)

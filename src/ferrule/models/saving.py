@@ -1,0 +1,146 @@
+"""Hands a packed model's weights to the checkpoint writer, under the names that its files use."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.utils import GENERATION_CONFIG_NAME
+
+from ferrule.checkpoint.conversion import held
+from ferrule.checkpoint.conversion.held import Held
+from ferrule.checkpoint.files.io import reporting
+from ferrule.checkpoint.files.json_io import Json
+from ferrule.checkpoint.files.source import Location
+from ferrule.checkpoint.findings import listed
+from ferrule.checkpoint.model import stacks
+from ferrule.checkpoint.model.families import Architecture
+from ferrule.checkpoint.reports import Report
+from ferrule.core.errors import Code, Error
+from ferrule.models.placeholders import Assembly, Original, Piece, Placeholder
+from ferrule.models.quantizer import Origin, Quantizer, packed_modules
+from ferrule.nn.parts import Part
+
+
+def save(model: Any, destination: Location, options: dict[str, Any]) -> Report:
+    model = getattr(model, "_orig_mod", model)  # What torch.compile has wrapped.
+    _require_packed(model)
+    quantizer = getattr(model, "hf_quantizer", None)
+    origin = quantizer.origin if isinstance(quantizer, Quantizer) else Origin()
+    config = _config(model)
+    layout = stacks.layout_of(Architecture(config, {}))
+    with torch.inference_mode(False), torch.no_grad():
+        state = revert_weight_conversion(model, _state_dict(model))
+        weights = {name: Held(tensor) for name, tensor in origin.cache_scales.items()}
+        for name, tensor in state.items():
+            weights.update(_held(name, tensor, layout))
+    with tempfile.TemporaryDirectory(prefix="ferrule-") as scratch:
+        folder = Path(scratch, origin.name)
+        lost = _gather_files(model, origin, folder)
+        report = held.write(
+            weights, folder, config, origin.quantization, origin.metadata, destination, **options
+        )
+    return replace(report, source=model.name_or_path, warnings=(*lost, *report.warnings))
+
+
+def _require_packed(model: Any) -> None:
+    if hasattr(model, "peft_config") and any(hasattr(m, "base_layer") for m in model.modules()):
+        problem = "has adapters, which its own save_pretrained writes; unload them to save the rest"
+    elif not isinstance(model, PreTrainedModel):
+        problem = f"is expected to be a transformers model, but got {type(model).__name__}"
+    elif not packed_modules(model):
+        problem = "has no packed weights; use its own save_pretrained, and `ferrule quantize`"
+    elif any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
+        problem = "is partly offloaded; load it without device_map"
+    else:
+        return
+    raise Error(f"save_pretrained: the model {problem}", code=Code.FAILED_PRECONDITION)
+
+
+def _config(model: PreTrainedModel) -> Json:
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    for part in (config, *filter(None, (getattr(config, key) for key in config.sub_configs))):
+        part.dtype = model.dtype
+    document: Json = json.loads(config.to_json_string())
+    return document
+
+
+def _state_dict(model: PreTrainedModel) -> dict[str, torch.Tensor]:
+    """The plain model's, with placeholders, and with one name for each tied weight."""
+    state = dict(model.state_dict())
+    for path, module in packed_modules(model).items():
+        for key in module.packed_buffers:
+            state.pop(f"{path}.{key}", None)
+        for leaf in module.packed_names:
+            name, (parts, transposed) = f"{path}.{leaf}", module.packed(leaf)
+            originals = [Original(name, p.q.shape, p, functools.partial(_values, p)) for p in parts]
+            state[name] = Placeholder(Assembly.of(*originals, transposed=transposed), model.dtype)
+    for target, source in model.all_tied_weights_keys.items():
+        if target in state and source in state and _is_same(state[target], state[source]):
+            del state[target]
+    return state
+
+
+def _is_same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if isinstance(first, Placeholder) != isinstance(second, Placeholder):
+        return False
+    # Packed weights cannot change, though a move to another device copies them one by one.
+    return isinstance(first, Placeholder) or first.data_ptr() == second.data_ptr()
+
+
+def _values(part: Part, matrix: int) -> torch.Tensor:
+    return (part.matrix(matrix) if len(part.q.shape) == 3 else part).q.dequantize(torch.float32)
+
+
+def _held(name: str, tensor: torch.Tensor, layout: stacks.Layout | None) -> Iterator[tuple[str, Held]]:
+    if not isinstance(tensor, Placeholder):
+        yield name, Held(tensor)
+        return
+    assembly = tensor.assembly
+    first = assembly.matrices[0]
+    if len(first) == 1 and not assembly.is_stack:
+        yield name, _matrix(first[0], assembly.transposed)
+        return
+    usual = stacks.Layout().parts
+    for stack, leaves in (usual | layout.parts if layout else usual).items():
+        is_single = layout or len(assembly.originals) > 1
+        if is_single and name.endswith(f".{stack}") and len(leaves) == len(first):
+            block = name.removesuffix(stack)
+            for expert, pieces in enumerate(assembly.matrices):
+                for leaf, piece in zip(leaves, pieces, strict=True):
+                    yield f"{block}experts.{expert}.{leaf}.weight", _matrix(piece)
+            return
+    original = first[0].original
+    if assembly != Assembly.of(original, transposed=assembly.transposed):
+        raise Error(f"no dialect has a form for the parts of {name}", code=Code.UNIMPLEMENTED)
+    yield name, Held(original.key.q, assembly.transposed, original.key.input_scale)
+
+
+def _matrix(piece: Piece, transposed: bool = False) -> Held:
+    part = piece.original.key
+    part = part.matrix(piece.matrix) if len(piece.original.shape) == 3 else part
+    return Held(part.q, transposed, part.input_scale)
+
+
+def _gather_files(model: PreTrainedModel, origin: Origin, folder: Path) -> list[str]:
+    """Returns a warning if the source's files are gone, which is no reason to lose the weights."""
+    gone = [name for name, path in origin.companions.items() if not path.is_file()]
+    with reporting("write", folder):
+        folder.mkdir()
+        for name in origin.companions.keys() - gone:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(origin.companions[name], folder / name)
+        if model.can_generate():
+            model.generation_config.to_json_file(folder / GENERATION_CONFIG_NAME)
+    return [f"not copied, as the source no longer has them: {listed(gone)}"] if gone else []

@@ -1,0 +1,1 @@
+"""PyTorch modules over quantized weights. They know nothing of transformers."""

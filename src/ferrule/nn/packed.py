@@ -1,0 +1,200 @@
+"""Modules whose weights stay packed. A plain module becomes one in place, and keeps its class."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ferrule.nn.parts import Packed, Part
+from ferrule.nn.readonly import ReadOnly, refuse_write
+from ferrule.quant.ops.linear import linear
+from ferrule.quant.quantized import Quantized
+from ferrule.quant.recipes import Recipe
+from ferrule.quant.spec import QuantizedSpec
+
+
+class _Slot(NamedTuple):
+    """A `Part` without its tensors: the names of their buffers, and the types that those hide."""
+
+    spec: QuantizedSpec
+    inputs: Recipe | None
+    data: str
+    scale: str
+    tensor_scale: str
+    input_scale: str
+    data_dtype: torch.dtype
+    scale_dtype: torch.dtype
+
+    def part(self, buffers: Mapping[str, torch.Tensor]) -> Part:
+        data, scale = buffers[self.data], buffers[self.scale]
+        q = Quantized(
+            self.spec,
+            data.view(self.data_dtype),
+            scale.view(self.scale_dtype),
+            buffers[self.tensor_scale],
+        )
+        return Part(q, self.inputs, buffers[self.input_scale])
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return self.data, self.scale, self.tensor_scale, self.input_scale
+
+
+class PackedModule(nn.Module):
+    """Holds codes and scales as buffers, in place of some of a plain module's parameters.
+
+    One-byte types are held as uint8, which every collective, file format and device can move.
+    """
+
+    #: By the parameter's name: its parts, and whether it is transposed.
+    _slots: dict[str, tuple[tuple[_Slot, ...], bool]]
+    #: The type that the parameters would have.
+    _dtype: torch.dtype
+    _plain_class: type[nn.Module]
+
+    @property
+    def packed_names(self) -> list[str]:
+        return [*self._slots]
+
+    @property
+    def packed_buffers(self) -> list[str]:
+        return [key for slots, _ in self._slots.values() for slot in slots for key in slot.keys]
+
+    def packed(self, name: str) -> Packed:
+        slots, transposed = self._slots[name]
+        return Packed(tuple([slot.part(self._buffers) for slot in slots]), transposed)
+
+    def unpack(self, dtype: torch.dtype | None = None) -> None:
+        """Makes it the plain module again."""
+        values = {name: self.packed(name).dequantize(dtype or self._dtype) for name in self._slots}
+        for key in self.packed_buffers:
+            del self._buffers[key]
+        del self._slots, self._dtype
+        self.__class__ = self._plain_class
+        for name, value in values.items():
+            self.register_parameter(name, nn.Parameter(value, requires_grad=False))
+
+    def extra_repr(self) -> str:
+        formats = {slot.spec.format.name for slots, _ in self._slots.values() for slot in slots}
+        return ", ".join(filter(None, [super().extra_repr(), *sorted(formats)]))
+
+    def _hold(self, name: str, weight: Packed) -> None:
+        slots = []
+        for number, (q, inputs, input_scale) in enumerate(weight.parts):
+            stem = name if len(weight.parts) == 1 else f"{name}_{number}"
+            leaves = ("codes", "scale", q._spec.tensor_scale_kind or "amax", "input_scale")
+            keys = [f"{stem}_{leaf}" for leaf in leaves]
+            tensors = (_plain(q.data), _plain(q.scale), q._tensor_scale, input_scale)
+            for key, tensor in zip(keys, tensors, strict=True):
+                self.register_buffer(key, tensor)
+            slots.append(_Slot._make([q._spec, inputs, *keys, q.data.dtype, q.scale.dtype]))
+        self._slots[name] = tuple(slots), weight.transposed
+
+    def _parameter(self, name: str) -> torch.Tensor:
+        """What other code gets when it asks for the parameter."""
+        if name not in self._slots:
+            if name not in self._parameters:
+                raise AttributeError(name)
+            return self._parameters[name]
+        weight = self.packed(name)
+        if torch.compiler.is_compiling():  # The compiler drops it if only its type is read.
+            return weight.dequantize(self._dtype)
+        like = torch.empty(weight.shape, dtype=self._dtype, device="meta")
+        read = functools.partial(weight.dequantize, self._dtype)
+        tensor = ReadOnly(like, weight.parts[0].q.data.device, read)
+        tensor.packed, tensor._is_param = weight, True  # So that `get_parameter` returns it.
+        return tensor
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in vars(self).get("_slots", ()):
+            super().__setattr__(name, value)
+        elif isinstance(value, ReadOnly) and hasattr(value, "packed"):  # Weights are being tied.
+            self._hold(name, value.packed)
+        else:
+            refuse_write()
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        """Moves codes and scales, and never casts them."""
+        held = {key: t for key in self.packed_buffers if (t := self._buffers[key]) is not None}
+        self._buffers.update(dict.fromkeys(held))
+        try:
+            super()._apply(fn, recurse)
+            probe = fn(next(iter(held.values())).new_empty(0, dtype=self._dtype))
+            self._dtype = probe.dtype
+            for key, tensor in held.items():
+                is_cast = fn(tensor.new_empty(0)).dtype != tensor.dtype
+                held[key] = tensor.to(probe.device) if is_cast else fn(tensor)
+        finally:
+            self._buffers.update(held)
+        return self
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        """Its class has no name that pickle could find."""
+        return _empty, (type(self).__bases__, self._plain_class), self.__getstate__()
+
+
+def parameter(name: str) -> property:
+    """A class's attribute for a parameter that may be packed."""
+    return property(lambda self: self._parameter(name))
+
+
+class PackedLinear(PackedModule, nn.Linear):
+    weight = parameter("weight")
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        part = self._slots["weight"][0][0].part(self._buffers)
+        q, inputs, input_scale = part
+        if inputs is not None and input_scale is not None:
+            input, inputs = part.prepared(input), None
+        return linear(input, q, inputs, bias=self._parameters["bias"])
+
+
+class PackedEmbedding(PackedModule, nn.Embedding):
+    """Expands only the rows that are asked for, so each must have scales of its own."""
+
+    weight = parameter("weight")
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        slot, buffers, rows = self._slots["weight"][0][0], dict(self._buffers), input.reshape(-1)
+        for key in (slot.data, slot.scale) if slot.spec.format.has_blocks else (slot.data,):
+            buffers[key] = buffers[key].index_select(0, rows)
+        values = slot.part(buffers).q.dequantize(self._dtype)
+        return values.reshape(*input.shape, self.embedding_dim)
+
+
+def pack(
+    module: nn.Module,
+    kind: type[PackedModule],
+    weights: Mapping[str, Packed],
+    *,
+    keeps_forward: bool = False,
+) -> None:
+    """Replaces parameters of `module`, which also becomes a `kind`.
+
+    With `keeps_forward` its own `forward` stays, and reaches the packed one through `super()`.
+    """
+    plain = type(module)
+    dtype = module._parameters[next(iter(weights))].dtype
+    for name in weights:
+        del module._parameters[name]
+    module.__class__ = _joined((plain, kind) if keeps_forward else (kind, plain), plain)
+    module._slots, module._dtype = {}, dtype
+    for name, weight in weights.items():
+        module._hold(name, weight)
+
+
+@functools.cache
+def _joined(bases: tuple[type, ...], plain: type) -> type:
+    return type(f"Packed{plain.__name__}", bases, {"_plain_class": plain})
+
+
+def _empty(bases: tuple[type, ...], plain: type) -> object:
+    return object.__new__(_joined(bases, plain))
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
