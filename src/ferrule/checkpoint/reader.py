@@ -30,7 +30,6 @@ from ferrule.core.memory import RawArray, aligned_bytes, stored_shape, unpack
 from ferrule.kernels.adapter import Tensor
 from ferrule.quant.formats import BFLOAT16, FLOAT32, Format
 from ferrule.quant.quantized import Quantized
-from ferrule.quant.storage import storage_of
 
 _FRAMEWORKS = frameworks.having("adapter")
 
@@ -136,9 +135,7 @@ def read_matrices(
         else:
             matrix[:] = read_codes(weight, tile, buffers, "codes")
         grids.append(read_scales(weight, tile, buffers, "scales").copy())
-    scales = np.concatenate(grids)
-    if is_stack and format.has_blocks and not storage_of(format, colwise=False).scale_transposed:
-        scales = scales.reshape(len(grids), *grids[0].shape)
+    scales = np.stack(grids) if is_stack else grids[0]
     overall = None
     if format.has_tensor_scale:
         overall = convert(np.ravel(np.array([read_global_scale(*matrix) for matrix in matrices])))

@@ -13,7 +13,7 @@ from ferrule.checkpoint.conversion.audience import Audience
 from ferrule.checkpoint.conversion.defaults import NAMED_FORMATS, RULES
 from ferrule.checkpoint.loaders import LOADERS
 from ferrule.checkpoint.parallel.coordinator import TIMEOUT
-from ferrule.cli import checkpoints, lookups
+from ferrule.cli import checkpoints, lookups, models
 
 _RECIPES = ", ".join(NAMED_FORMATS)
 _DIALECTS = ", ".join(dialects.DIALECTS)
@@ -48,13 +48,13 @@ def parse(arguments: Sequence[str] | None) -> Namespace:
 def _validate(options: Namespace) -> None:
     """Refuses the values that are wrong whatever the files hold."""
     dialect = dialects.named(getattr(options, "dialect", None) or dialects.DEFAULT_DIALECT)
-    if "recipe" in options:
+    if getattr(options, "recipe", None) is not None:
         jobs.choose(options.recipe, getattr(options, "rule", None), dialect.name)
     for _, name in getattr(options, "recipe_for", ()):
         jobs.choose(name, None, dialect.name)
     Audience.asked(getattr(options, "loaders", ()), getattr(options, "servers_only", False))
     if getattr(options, "dtype", None) is not None:
-        jobs.dense_dtype(options.dtype)
+        options.dtype = jobs.dense_dtype(options.dtype).name
 
 
 def _flag(command: ArgumentParser, name: str, text: str) -> None:
@@ -163,6 +163,42 @@ def _demo(command: ArgumentParser) -> None:
     )
 
 
+def _at_least(kind: Callable[[str], float], least: int) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not least <= kind(text) < 2**63:
+            raise ArgumentTypeError(f"expected {least} or more, but got {text}")
+        return kind(text)
+
+    return number
+
+
+def _generate(command: ArgumentParser) -> None:
+    command.add_argument("source", metavar="SRC", help="a model folder or a Hugging Face id")
+    command.add_argument("prompt", metavar="PROMPT", help="the user's message")
+    command.add_argument("--recipe", metavar="NAME", help=f"quantize it first: {_RECIPES}")
+    command.add_argument(
+        "--max-new-tokens",
+        type=_at_least(int, 1),
+        default=256,
+        metavar="N",
+        help="the longest reply (default: %(default)s)",
+    )
+    command.add_argument(
+        "--temperature",
+        type=_at_least(float, 0),
+        metavar="T",
+        help="0 takes the likeliest token (default: the model's own settings)",
+    )
+    command.add_argument("--seed", type=_at_least(int, 0), metavar="N", help="for sampling")
+    _flag(command, "--raw", "continue the prompt as it is, with no chat template")
+    command.add_argument(
+        "--dtype", metavar="NAME", help="of the activations (default: the model's)"
+    )
+    command.add_argument("--device", metavar="NAME", help="such as cuda, or auto (default: cpu)")
+    _flag(command, "--weights-only", "quantize no activations, whatever the checkpoint declares")
+    _flag(command, "--trust-remote-code", "run the model's own Python files")
+
+
 def _inspect(command: ArgumentParser) -> None:
     command.add_argument("library", type=Path, metavar="LIB", help="a shared library of kernels")
 
@@ -177,6 +213,7 @@ _COMMANDS: dict[Callable[[Namespace], int], Callable[[ArgumentParser], None]] = 
     checkpoints.convert: _convert,
     checkpoints.check: _check,
     checkpoints.demo: _demo,
+    models.generate: _generate,
     lookups.inspect: _inspect,
     lookups.dtypes: _dtypes,
     lookups.info: lambda command: None,

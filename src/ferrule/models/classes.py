@@ -57,7 +57,9 @@ def resolve(
 
 def _default(config: PreTrainedConfig, trust_remote_code: bool | None) -> Any:
     names = config.architectures or ()
-    own = next((found for name in names if _is_model(found := getattr(transformers, name, None))), None)
+    own = next(
+        (found for name in names if _is_model(found := getattr(transformers, name, None))), None
+    )
     remote = getattr(config, "auto_map", None) or {}
     if trust_remote_code or own is None:
         named = [auto for auto, path in remote.items() if str(path).rpartition(".")[2] in names]

@@ -20,7 +20,9 @@ class _Experts(PackedModule):
         """The rows of `x` are sorted by their `experts`, and each of those has `sizes` of them."""
         if name not in self._slots:
             stack = self._parameters[name]
-            pairs = zip(x.split(sizes.tolist()), stack if is_transposed(self) else stack.mT, strict=True)
+            pairs = zip(
+                x.split(sizes.tolist()), stack if is_transposed(self) else stack.mT, strict=True
+            )
             return torch.cat([rows @ matrix for rows, matrix in pairs])
         products = []
         for part in self.packed(name).parts:

@@ -136,7 +136,9 @@ def _stack_experts(state: dict[str, Any], layout: stacks.Layout) -> None:
         for stack, leaves in layout.parts.items():
             rows = [[(n, leaf) for leaf in leaves] for n in range(max(names)[0] + 1)]
             _require_all(block, rows, names)
-            joined = torch.stack([torch.cat([state.pop(names[k])[...] for k in row]) for row in rows])
+            joined = torch.stack(
+                [torch.cat([state.pop(names[k])[...] for k in row]) for row in rows]
+            )
             state[block + stack] = joined.mT.contiguous() if layout.transposed else joined
 
 

@@ -43,6 +43,8 @@ _REFUSED = {
         "packed layers are not split, but device_map= spreads them over devices",
     ),
 }
+# The converter's warnings about what it copied, and about how others would load its result.
+_ABOUT_FILES = re.compile(r"not copied|(?!.*declares none$)[^:]*\b(vLLM|transformers)\b")
 _IN_A_LAYER = re.compile(r"(^|\.)\d+\.")
 
 
@@ -74,7 +76,7 @@ def load(
         with tempfile.TemporaryDirectory(prefix="ferrule-") as scratch:
             report = checkpoint.quantize(location, Path(scratch, "model"), recipe, **quantizing)
             for warning in report.warnings:
-                if not warning.startswith("not copied"):
+                if not _ABOUT_FILES.match(warning):
                     warn(warning)
             return loader.load(Model.readable(Path(scratch, "model")))
 

@@ -15,6 +15,8 @@ from ferrule.quant.storage import storage_of
 
 #: Subclasses whose own `forward` is the plain product.
 _PLAIN_LINEARS = ("FalconLinear",)
+#: Classes, each with the layer whose weight the model writes to when it runs.
+_REWRITTEN = {"RwkvSelfAttention": "output", "RwkvFeedForward": "value"}
 
 
 def fill(model: nn.Module, files: Files) -> dict[str, list[str]]:
@@ -25,8 +27,16 @@ def fill(model: nn.Module, files: Files) -> dict[str, list[str]]:
         for name, tensor in (module._parameters | module._buffers).items()
         if isinstance(tensor, Placeholder)
     ]
+    rewritten = [
+        getattr(m, _REWRITTEN[n]) for m in model.modules() if (n := type(m).__name__) in _REWRITTEN
+    ]
     # Tied parameters are packed together or not at all, and stay one in memory.
-    reasons = {t.assembly: r for m, name, t in found if (r := _misfit(m, name, t.assembly, files))}
+    reasons = {}
+    for module, name, tensor in found:
+        if module in rewritten:
+            reasons[tensor.assembly] = "the model rescales them in place"
+        elif reason := _misfit(module, name, tensor.assembly, files):
+            reasons[tensor.assembly] = reason
     expanded: dict[str, list[str]] = defaultdict(list)
     named = {original for _, _, tensor in found for original in tensor.assembly.originals}
     for original in files.originals:

@@ -82,7 +82,7 @@ class Assembly:
 
 class Placeholder(ReadOnly):
     @staticmethod
-    def __new__(cls, assembly: Assembly, dtype: torch.dtype) -> Any:  # type: ignore[no-untyped-def]
+    def __new__(cls, assembly: Assembly, dtype: torch.dtype) -> Any:
         return torch.Tensor._make_wrapper_subclass(cls, assembly.shape, dtype=dtype, device="cpu")
 
     def __init__(self, assembly: Assembly, dtype: torch.dtype) -> None:

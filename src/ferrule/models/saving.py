@@ -41,6 +41,11 @@ def save(model: Any, destination: Location, options: dict[str, Any]) -> Report:
     layout = stacks.layout_of(Architecture(config, {}))
     with torch.inference_mode(False), torch.no_grad():
         state = revert_weight_conversion(model, _state_dict(model))
+        if not layout and any(isinstance(t, Placeholder) and t.ndim == 3 for t in state.values()):
+            # Its source had stacks, as MLX's have. Without that history, the family's form is used.
+            fresh = copy.copy(model)
+            fresh._weight_conversions = None
+            state = revert_weight_conversion(fresh, _state_dict(model))
         weights = {name: Held(tensor) for name, tensor in origin.cache_scales.items()}
         for name, tensor in state.items():
             weights.update(_held(name, tensor, layout))
@@ -103,7 +108,9 @@ def _values(part: Part, matrix: int) -> torch.Tensor:
     return (part.matrix(matrix) if len(part.q.shape) == 3 else part).q.dequantize(torch.float32)
 
 
-def _held(name: str, tensor: torch.Tensor, layout: stacks.Layout | None) -> Iterator[tuple[str, Held]]:
+def _held(
+    name: str, tensor: torch.Tensor, layout: stacks.Layout | None
+) -> Iterator[tuple[str, Held]]:
     if not isinstance(tensor, Placeholder):
         yield name, Held(tensor)
         return
@@ -112,10 +119,8 @@ def _held(name: str, tensor: torch.Tensor, layout: stacks.Layout | None) -> Iter
     if len(first) == 1 and not assembly.is_stack:
         yield name, _matrix(first[0], assembly.transposed)
         return
-    usual = stacks.Layout().parts
-    for stack, leaves in (usual | layout.parts if layout else usual).items():
-        is_single = layout or len(assembly.originals) > 1
-        if is_single and name.endswith(f".{stack}") and len(leaves) == len(first):
+    for stack, leaves in (stacks.Layout().parts | layout.parts).items() if layout else ():
+        if name.endswith(f".{stack}") and len(leaves) == len(first):
             block = name.removesuffix(stack)
             for expert, pieces in enumerate(assembly.matrices):
                 for leaf, piece in zip(leaves, pieces, strict=True):

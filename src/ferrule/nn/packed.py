@@ -177,11 +177,12 @@ def pack(
 
     With `keeps_forward` its own `forward` stays, and reaches the packed one through `super()`.
     """
-    plain = type(module)
+    plain: Any = type(module)
     dtype = module._parameters[next(iter(weights))].dtype
     for name in weights:
         del module._parameters[name]
-    module.__class__ = _joined((plain, kind) if keeps_forward else (kind, plain), plain)
+    bases: Any = (plain, kind) if keeps_forward else (kind, plain)
+    module.__class__ = _joined(bases, plain)
     module._slots, module._dtype = {}, dtype
     for name, weight in weights.items():
         module._hold(name, weight)

@@ -13,17 +13,13 @@ from ferrule.quant.recipes import Recipe
 
 
 class Part(NamedTuple):
-    """A matrix `[out, in]`, or a stack of them, with compact rowwise scales."""
+    """A matrix `[out, in]`, or a stack in which each has its own scales. They are compact."""
 
     q: Quantized
     #: The recipe for the inputs, if they are quantized.
     inputs: Recipe | None = None
     #: The inputs' calibrated scale for each matrix. It divides where the weight's global one does.
     input_scale: torch.Tensor | None = None
-
-    @property
-    def name(self) -> str:
-        return self.q._spec.format.name
 
     def prepared(self, x: torch.Tensor, experts: torch.Tensor | None = None) -> torch.Tensor:
         """`x` quantized with the calibrated scale. `experts` has the matrix of each of its rows."""
@@ -40,13 +36,9 @@ class Part(NamedTuple):
 
     def matrix(self, index: int) -> Part:
         """One matrix of a stack."""
-        q, count = self.q, len(self.q.data)
-        if q._spec.storage.scale_transposed:
-            scale = q.scale.reshape(len(q.scale), count, -1)[:, index].contiguous()
-        else:
-            scale = q.scale[index] if q._spec.format.has_blocks else q.scale[index, None]
-        kind = q._spec.tensor_scale_kind
-        overall = {kind: q._tensor_scale[index, None]} if kind else {}
+        q, kind = self.q, self.q._spec.tensor_scale_kind
+        scale = q.scale[index] if q._spec.format.has_blocks else q.scale.reshape(-1, 1)[index]
+        overall = {kind: q._tensor_scale.reshape(-1, 1)[index]} if kind else {}
         one = Quantized.from_parts(q.data[index], scale, q.recipe, dtype=q.dtype, **overall)
         input_scale = None if self.input_scale is None else self.input_scale[index, None]
         return Part(one, self.inputs, input_scale)

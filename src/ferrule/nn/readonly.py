@@ -19,7 +19,7 @@ class ReadOnly(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     @staticmethod
-    def __new__(cls, like: torch.Tensor, device: torch.device, *_: Any) -> Any:  # type: ignore[no-untyped-def]
+    def __new__(cls, like: torch.Tensor, device: torch.device, *_: Any) -> Any:
         return torch.Tensor._make_wrapper_subclass(
             cls, like.shape, like.stride(), dtype=like.dtype, device=device
         )

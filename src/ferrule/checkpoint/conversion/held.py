@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -29,7 +28,7 @@ from ferrule.core.dtypes import UINT8, DType
 from ferrule.core.errors import CheckpointError
 from ferrule.kernels.adapter import Tensor, adapter_for
 from ferrule.quant import arrays
-from ferrule.quant.formats import FLOAT32, Format
+from ferrule.quant.formats import FLOAT32
 from ferrule.quant.quantized import Quantized
 from ferrule.quant.recipes import NVFP4
 
@@ -155,7 +154,7 @@ def _weight(name: str, held: Held) -> Weight:
     assert format.scale is not None and not storage.colwise and q.scale_layout == "compact"
     scales = arrays.on_host(q.scale)
     if storage.scale_transposed:
-        scales = np.moveaxis(scales, 0, -1)
+        scales = scales.swapaxes(-1, -2)
     if format.has_blocks:
         scales = scales.reshape(*shape[:-2], *format.grid(*shape[-2:]))
     overall = q._tensor_scale if format.has_tensor_scale else None

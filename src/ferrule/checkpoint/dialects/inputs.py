@@ -44,7 +44,9 @@ def declared_inputs(model: Model) -> Callable[[Weight], Inputs | None]:
         if name in modelopt.WEIGHT_ONLY:
             return None
         if format in (formats.NVFP4, formats.FP8):
-            return Inputs(NVFP4() if format.is_packed else Current(E4M3), True) if is_static else None
+            return (
+                Inputs(NVFP4() if format.is_packed else Current(E4M3), True) if is_static else None
+            )
         if name == "W4A8_MXFP4_FP8":
             return Inputs(Current(E4M3), weight.input_scale is not None)
         return Inputs(MX(E2M1) if format.is_packed else _fp8_inputs(format, config))
@@ -75,7 +77,9 @@ def _by_groups(config: Json) -> Callable[[Weight], Inputs | None]:
 
     def inputs(weight: Weight) -> Inputs | None:
         # A name outranks a class.
-        found = (entry for name in (weight.module, "Linear") for fits, entry in groups if fits(name))
+        found = (
+            entry for name in (weight.module, "Linear") for fits, entry in groups if fits(name)
+        )
         entry = next(found, None)
         return _read_entry(entry, weight.module) if isinstance(entry, dict) else None
 

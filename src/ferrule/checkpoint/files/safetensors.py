@@ -112,7 +112,9 @@ def lay_out(
     text += b" " * (-len(text) % 8)
     header = len(text).to_bytes(_LENGTH_BYTES, "little") + text
     placed = {
-        tensor.name: replace(tensor, path=path, offset=len(header) + begin, stamp=None, content=None)
+        tensor.name: replace(
+            tensor, path=path, offset=len(header) + begin, stamp=None, content=None
+        )
         for tensor, begin in zip(ordered, begins, strict=True)
     }
     return header, Shard(path, len(header) + end, placed, metadata)

@@ -33,7 +33,7 @@ def as_quantized(
     if format.scale is E8M0 and format.block != MXFP8.block:
         format, scales = format._replace(scale=FLOAT32), byte_values(E8M0)[scales]
     if storage_of(format, colwise=False).scale_transposed:
-        scales = np.ascontiguousarray(np.moveaxis(scales, -1, 0))
+        scales = np.ascontiguousarray(scales.swapaxes(-1, -2))
     return Quantized.from_parts(convert(codes), convert(scales), default_recipe(format), **options)
 
 

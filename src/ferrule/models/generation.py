@@ -1,0 +1,103 @@
+"""One reply of a language model, and how fast it came."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from transformers import AutoTokenizer, TextStreamer
+from transformers.utils import logging
+
+from ferrule.checkpoint.files.companions import is_tokenizer
+from ferrule.checkpoint.files.source import open_source
+from ferrule.core.errors import CheckpointError, Code, Error
+from ferrule.models.api import from_pretrained
+
+
+class Reply(NamedTuple):
+    text: str
+    prompt_tokens: int
+    new_tokens: int
+    #: Until the first token, which is mostly the time to read the prompt.
+    first_token_seconds: float
+    #: Of the tokens after the first, or of that one if it is alone.
+    tokens_per_second: float
+
+
+class _Streamer(TextStreamer):
+    def __init__(self, tokenizer: Any, show: Callable[[str], None]) -> None:
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self._show = show
+        self.pieces: list[str] = []
+        #: When the prompt came, and then each token.
+        self.times: list[float] = []
+
+    def put(self, value: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+        super().put(value)
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        self.pieces.append(text)
+        self._show(text)
+
+
+def reply(
+    source: str,
+    prompt: str,
+    show: Callable[[str], None],
+    *,
+    max_new_tokens: int,
+    temperature: float | None,
+    seed: int | None,
+    raw: bool,
+    shows_progress: bool,
+    **options: Any,
+) -> Reply:
+    """`show` gets the text as it grows. The options are those of `from_pretrained`."""
+    if not shows_progress:
+        logging.disable_progress_bar()
+    tokenizer = load_tokenizer(source, options.get("trust_remote_code"))
+    if tokenizer.chat_template and not raw:
+        chat = [{"role": "user", "content": prompt}]
+        inputs = tokenizer.apply_chat_template(
+            chat, add_generation_prompt=True, return_tensors="pt", return_dict=True
+        )
+    else:
+        inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
+    if not inputs["input_ids"].numel():
+        raise Error("the prompt is empty")
+    model = from_pretrained(source, **options)
+    if not model.can_generate():
+        raise Error(
+            f"{source} is a {type(model).__name__}, which generates no text",
+            code=Code.FAILED_PRECONDITION,
+        )
+    settings: dict[str, Any] = {"max_new_tokens": max_new_tokens, "num_beams": 1}
+    if temperature is not None:
+        settings |= (
+            {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+        )
+    if (
+        model.generation_config.pad_token_id is None
+    ):  # Or else transformers says that it chose this.
+        settings["pad_token_id"] = tokenizer.eos_token_id
+    if seed is not None:
+        torch.manual_seed(seed)
+    streamer = _Streamer(tokenizer, show)
+    with torch.inference_mode():
+        model.generate(**inputs.to(model.device), streamer=streamer, **settings)
+    start, first, *rest = streamer.times
+    rate = len(rest) / (rest[-1] - first) if rest else 1 / (first - start)
+    text = "".join(streamer.pieces)
+    return Reply(text, inputs["input_ids"].numel(), 1 + len(rest), first - start, rate)
+
+
+def load_tokenizer(source: str, trust_remote_code: bool | None) -> Any:
+    folder = open_source(source).folder
+    # Without its files, transformers builds a tokenizer that has no vocabulary.
+    if not any(is_tokenizer(Path(path.name)) for path in folder.iterdir()):
+        raise CheckpointError(f"{source} has no tokenizer", code=Code.FAILED_PRECONDITION)
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)

@@ -1,0 +1,32 @@
+import functools
+
+import pytest
+
+from ferrule import checkpoint
+
+
+@pytest.fixture(scope="session")
+def plain(tmp_path_factory):
+    """Gives the folder of a family's tiny float32 model."""
+    from tests.models.support import write_plain
+
+    @functools.cache
+    def folder(family):
+        path = tmp_path_factory.mktemp(family)
+        write_plain(family, path)
+        return path
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def quantized(plain, tmp_path_factory):
+    """Gives the folder of that model after `checkpoint.quantize`."""
+
+    @functools.cache
+    def folder(family="llama", recipe="nvfp4", **options):
+        path = tmp_path_factory.mktemp(f"{family}-{recipe}")
+        checkpoint.quantize(plain(family), path, recipe, **options)
+        return path
+
+    return folder
