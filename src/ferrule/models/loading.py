@@ -110,15 +110,14 @@ class _Loader:
         if (source.folder / GENERATION_CONFIG_NAME).is_file():
             generation = GenerationConfig.from_pretrained(source.folder)
             self._options.setdefault("generation_config", generation)
-        with torch.device("cpu"):
-            model, info = self._class.from_pretrained(
-                None,
-                config=self._config,
-                state_dict=files.state_dict(self._dtype),
-                dtype=self._dtype,
-                output_loading_info=True,
-                **self._options,
-            )
+        model, info = self._class.from_pretrained(
+            None,
+            config=self._config,
+            state_dict=files.state_dict(self._dtype),
+            dtype=self._dtype,
+            output_loading_info=True,
+            **self._options,
+        )
         self._require_whole(info["missing_keys"], info["unexpected_keys"])
         for reason, names in packing.fill(model, files).items():
             warn(f"these weights are expanded, as {reason}: {listed(names)}")
