@@ -7,30 +7,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from ferrule.checkpoint import dialects
 from ferrule.checkpoint.conversion import jobs
 from ferrule.checkpoint.conversion.audience import Audience
 from ferrule.checkpoint.conversion.plan import Plan, plan_convert
 from ferrule.checkpoint.dialects.base import Dialect
 from ferrule.checkpoint.dialects.model import Model
-from ferrule.checkpoint.files.io import Array
 from ferrule.checkpoint.files.json_io import Json
-from ferrule.checkpoint.files.safetensors import Shard, TensorInfo
+from ferrule.checkpoint.files.safetensors import Shard
 from ferrule.checkpoint.files.source import Location, Source
 from ferrule.checkpoint.files.stamps import Stamp
+from ferrule.checkpoint.model import in_memory
 from ferrule.checkpoint.model.weight import Weight
 from ferrule.checkpoint.parallel.coordinator import TIMEOUT
 from ferrule.checkpoint.parallel.workers import Progress
 from ferrule.checkpoint.reports import Report
-from ferrule.core.dtypes import UINT8, DType
 from ferrule.core.errors import CheckpointError
-from ferrule.kernels.adapter import Tensor, adapter_for
-from ferrule.quant import arrays
-from ferrule.quant.formats import FLOAT32
+from ferrule.kernels.adapter import Tensor
 from ferrule.quant.quantized import Quantized
-from ferrule.quant.recipes import NVFP4
 
 _SHARD_BYTES = 5 * 10**9
 
@@ -104,7 +98,7 @@ class _HeldModel(Model):
         quantization: Json,
         metadata: Mapping[str, str],
     ) -> None:
-        shards = _sharded([_weight(name, held) for name, held in weights.items()], folder)
+        shards = _sharded([in_memory.weight(name, *held) for name, held in weights.items()], folder)
         self._held = [weight for shard in shards.values() for weight in shard]
         listed = []
         for path, members in shards.items():
@@ -144,39 +138,3 @@ def _sharded(weights: Sequence[Weight], folder: Path) -> dict[Path, list[Weight]
         shards.setdefault(path, []).append(weight.placed(places))
         before += weight.size
     return shards
-
-
-def _weight(name: str, held: Held) -> Weight:
-    q = held.value
-    if not isinstance(q, Quantized):
-        return Weight.dense(_tensor(name, arrays.on_host(q), adapter_for(q).describe(q).dtype))
-    format, storage, shape = q._spec.format, q._spec.storage, tuple(q.shape)
-    assert format.scale is not None and not storage.colwise and q.scale_layout == "compact"
-    scales = arrays.on_host(q.scale)
-    if storage.scale_transposed:
-        scales = scales.swapaxes(-1, -2)
-    if format.has_blocks:
-        scales = scales.reshape(*shape[:-2], *format.grid(*shape[-2:]))
-    overall = q._tensor_scale if format.has_tensor_scale else None
-    if q.amax is not None and isinstance(q.recipe, NVFP4):
-        overall = q.recipe.tensor_scale(q.amax)[0]
-
-    def number(leaf: str, value: Tensor) -> TensorInfo | None:
-        return None if value is None else _tensor(name + leaf, arrays.on_host(value), FLOAT32)
-
-    return Weight(
-        name,
-        shape,
-        _tensor(name, arrays.on_host(q.data), UINT8 if format.is_packed else format.element),
-        format,
-        _tensor(f"{name}_scale", scales, format.scale),
-        number("_global_scale", overall),
-        number("_input_scale", held.input_scale),
-        divides=q.global_scale is None,
-        transposed=held.transposed,
-    )
-
-
-def _tensor(name: str, values: Array, element: DType) -> TensorInfo:
-    content = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
-    return TensorInfo(name, element, values.shape, content=content)
