@@ -3,6 +3,17 @@ import functools
 import pytest
 
 from ferrule import checkpoint
+from tests.support import need
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On a busy machine, PyTorch's threads spin for longer than these small models take."""
+    torch = need("torch")
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture(scope="session")

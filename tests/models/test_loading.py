@@ -47,8 +47,9 @@ def test_embeddings_and_heads_stay_packed(plain, tmp_path, family):
 
     model = load(folder)
     model.tie_weights()
-    ferrule.save_pretrained(model, tmp_path / "saved")
+    report = ferrule.save_pretrained(model, tmp_path / "saved")
 
+    assert "transformers" in report.loads_in and "quantization" not in config_of(tmp_path / "saved")
     head, embedding = model.lm_head, model.get_input_embeddings()
     assert (head.weight_codes.data_ptr() == embedding.weight_codes.data_ptr()) == (
         family != "llama"

@@ -147,7 +147,9 @@ def test_the_lora_example_lowers_the_loss_of_smollm2_and_a_pipeline_runs_it():
     example = runpy.run_path(str(ROOT / "examples/lora_nvfp4.py"))
 
     model, losses = example["train"](steps=3)
-    chat = need("transformers").pipeline("text-generation", model.unload(), tokenizer=example["tokenizer"])
+    chat = need("transformers").pipeline(
+        "text-generation", model.unload(), tokenizer=example["tokenizer"]
+    )
     question = [{"role": "user", "content": "What is the capital of France?"}]
     (answer,) = chat(question, max_new_tokens=10, do_sample=False)
 

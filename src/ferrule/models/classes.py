@@ -9,6 +9,7 @@ import torch
 import transformers
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
+from ferrule.checkpoint.files.configs import without_quantization
 from ferrule.checkpoint.files.source import Source
 from ferrule.core.errors import CheckpointError, Code
 
@@ -76,8 +77,8 @@ def _is_model(value: object) -> bool:
 
 
 def _drop_quantization(config: PreTrainedConfig) -> None:
-    for key in ("quantization_config", "compression_config", "quantization"):
-        vars(config).pop(key, None)
+    for key in vars(config).keys() - without_quantization(vars(config)).keys():
+        delattr(config, key)
     for part in vars(config).values():
         if isinstance(part, PreTrainedConfig):
             _drop_quantization(part)

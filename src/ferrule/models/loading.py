@@ -15,6 +15,7 @@ from transformers.utils import GENERATION_CONFIG_NAME
 
 from ferrule import checkpoint
 from ferrule.checkpoint.checking.metadata import reading_notes
+from ferrule.checkpoint.dialects.base import ReadOnlyDialect
 from ferrule.checkpoint.dialects.model import Model
 from ferrule.checkpoint.files.source import Location, Source, open_source
 from ferrule.checkpoint.findings import listed
@@ -98,6 +99,8 @@ class _Loader:
         older = options.pop("torch_dtype", None)
         dtype = options.pop("dtype", None) or older or "auto"
         config, self._options = classes.read_config(source, options)
+        # The hub's kernels replace whole blocks, and would expand their weights for every call.
+        self._options.setdefault("use_kernels", False)
         dtype = (config.dtype or _stored_dtype(source)) if dtype == "auto" else dtype
         self._dtype = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
         if self._dtype not in (torch.float32, torch.bfloat16, torch.float16):
@@ -141,11 +144,13 @@ class _Loader:
 
     def _origin(self, stored: Model, files: Files) -> Origin:
         source = self._source
+        # transformers has rearranged what was made for another library.
+        is_foreign = isinstance(stored.dialect, ReadOnlyDialect)
         return Origin(
             Path(source.label).name.strip(".") or source.path.name,
             {name: source.folder / name for name in source.companions().wanted},
-            stored.source.quantization,
-            stored.source.shards[0].metadata,
+            {} if is_foreign else stored.source.quantization,
+            {**stored.source.shards[0].metadata, "format": "pt"},
             files.cache_scales(),
         )
 
