@@ -88,6 +88,15 @@ struct Panels {
 };
 constexpr int kPanelRows = 6;
 
+// The arrays of the operation `round_with_feedback`.
+struct Feedback {
+  int64_t size, rows, candidates;
+  const float *weights, *factor, *scales;
+  float *values, *losses;
+  int32_t* choices;
+};
+constexpr int64_t kLargestFeedback = 32;
+
 // For one float type. Maxima skip NaN.
 struct TypedLoops {
   float (*amax)(const void* x, int64_t count);
@@ -150,6 +159,9 @@ struct Primitives {
   void (*divide)(float* values, const float* divisors, int64_t count);
   // The product of kPricedAtOnce rows of shares and the square table, all kSignificands wide.
   void (*candidate_errors)(const float* shares, const float* table, float* errors);
+
+  // For `count` rows from `first` on.
+  void (*round_with_feedback)(const Element&, const Feedback&, int64_t first, int64_t count);
 
   // x is float32. A sum of codes is not finite if one of them is not.
   void (*dot_floats)(const Dots&);

@@ -2,6 +2,7 @@
 #include "bytes.h"
 #include "decode.h"
 #include "encode.h"
+#include "feedback.h"
 #include "float_blocks.h"
 #include "maxima.h"
 #include "measure.h"
@@ -46,6 +47,7 @@ constexpr Primitives primitives() {
   loops.repeat = repeat;
   loops.divide = divide;
   loops.candidate_errors = candidate_errors;
+  loops.round_with_feedback = round_with_feedback;
   loops.dot_floats = dot_floats;
   loops.dot_bytes = dot_bytes;
 #if defined(FERRULE_SHORTCUTS)
