@@ -12,17 +12,19 @@ namespace {
 // workspace.
 constexpr int64_t kProductRows = 256;
 
+// The most rows for which FewRows is the faster method. It runs at half the speed of full panels,
+// and as fast as they do where x fits one term of integers, unless they multiply bfloat16.
+int64_t few_rows(const Product& product) {
+  const int64_t width = product.loops.panel_width;
+  const bool has_one_term = FewRows::kind_for(product) == FewRows::Kind::kNibbles &&
+                            product.y_type != FloatType::kFloat32;
+  if (!has_one_term) return std::max<int64_t>(12, width / 4);
+  return ManyRows::works_in_pairs(product) ? width : kProductRows;
+}
+
 std::unique_ptr<Method> method_for(const Product& product, bool backward) {
   if (backward) return std::make_unique<Backward>(product);
-  int64_t few = product.loops.panel_width;
-  if (FewRows::kind_for(product) == FewRows::Kind::kNibbles) {
-    // Float32 takes two terms, and bfloat16 instructions double the speed of panels.
-    const bool is_fastest =
-        product.y_type != FloatType::kFloat32 && !ManyRows::works_in_pairs(product);
-    few = is_fastest ? kProductRows : few;
-  }
-  if (const char* e = getenv("FEW")) few = atoi(e);
-  if (product.x.rows <= few) return std::make_unique<FewRows>(product);
+  if (product.x.rows <= few_rows(product)) return std::make_unique<FewRows>(product);
   return std::make_unique<ManyRows>(product);
 }
 
@@ -67,7 +69,8 @@ class Batch {
   template <typename Body>
   void for_each_piece(int64_t Totals::* pieces, int64_t work, const Body& body) const {
     const int64_t count = totals_.*pieces;
-    parallel_for(count, cdiv(kGrain * count, work + 1), [&](int64_t begin, int64_t end) {
+    const int64_t grain = cdiv(kGrain * count, work + 1);
+    parallel_for<run_ranges_on_team>(count, grain, [&](int64_t begin, int64_t end) {
       auto member = members_.begin();
       for (int64_t piece = begin; piece < end; ++piece) {
         while (member + 1 != members_.end() && member[1].before.*pieces <= piece) ++member;

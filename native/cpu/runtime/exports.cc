@@ -6,6 +6,7 @@
 #include <new>
 #include <string_view>
 
+#include "openmp.h"
 #include "operation.h"
 #include "pool.h"
 
@@ -67,6 +68,8 @@ __attribute__((constructor)) void register_pool() {
 }  // namespace
 
 FERRULE_CPU_EXPORT int ferrule_cpu_threads() { return thread_count(); }
+
+FERRULE_CPU_EXPORT void ferrule_cpu_adopt_openmp(void* library) { openmp::adopt(library); }
 
 FERRULE_CPU_EXPORT int ferrule_cpu_is_available(const char* isa) {
   return loops_for(isa) != nullptr;

@@ -13,6 +13,7 @@
 #include <mutex>
 
 #include "float_mode.h"
+#include "openmp.h"
 
 namespace ferrule::cpu {
 namespace {
@@ -75,7 +76,7 @@ struct Job {
   const Affinity& affinity;
   uint64_t float_mode = FloatMode::current();
   std::atomic<int64_t> next{0};
-  // These change under the pool's mutex.
+  // In the pool, these change under its mutex.
   std::atomic<int> helpers{0};
   Job* older = nullptr;
 
@@ -189,6 +190,22 @@ void run_ranges(int64_t count, int64_t grain, RangeBody body, void* context) noe
   if (threads < 2) return body(context, 0, count);
   Job job{body, context, count, grain, threads, affinity};
   pool->run(job);
+}
+
+void run_ranges_on_team(int64_t count, int64_t grain, RangeBody body, void* context) noexcept {
+  grain = std::max<int64_t>(grain, 1);
+  const int team = count / grain < 2 || request == 1 ? 1 : openmp::team_size();
+  if (team < 2 || request > team) return run_ranges(count, grain, body, context);
+  const Affinity affinity;
+  const int threads = std::min<int64_t>(request > 0 ? request : team, count / grain);
+  Job job{body, context, count, grain, threads, affinity};
+  const auto member = [](void* address) {
+    Job& shared = *static_cast<Job*>(address);
+    if (shared.helpers++ >= shared.threads) return;
+    const FloatMode mode(shared.float_mode);
+    shared.work();
+  };
+  openmp::run_on_team(member, &job);
 }
 
 }  // namespace ferrule::cpu

@@ -22,8 +22,11 @@ using RangeBody = void (*)(void* context, int64_t begin, int64_t end);
 // `body` must not throw.
 void run_ranges(int64_t count, int64_t grain, RangeBody body, void* context) noexcept;
 
-// The same for `body(begin, end)`, which may throw std::bad_alloc.
-template <typename Body>
+// The same, on the calling thread's OpenMP team if it has one. See openmp.h.
+void run_ranges_on_team(int64_t count, int64_t grain, RangeBody body, void* context) noexcept;
+
+// Either of them for `body(begin, end)`, which may throw std::bad_alloc.
+template <auto run = run_ranges, typename Body>
 void parallel_for(int64_t count, int64_t grain, const Body& body) {
   struct Context {
     const Body& body;
@@ -37,7 +40,7 @@ void parallel_for(int64_t count, int64_t grain, const Body& body) {
       shared.out_of_memory = true;
     }
   };
-  run_ranges(count, grain, guarded, &context);
+  run(count, grain, guarded, &context);
   if (context.out_of_memory) throw std::bad_alloc();
 }
 

@@ -42,7 +42,8 @@ inline void round_with_feedback(const Element& element, const Feedback& block, i
         FERRULE_UNROLL
         for (int c = 0; c < kTriedAtOnce; ++c) {
           const auto wanted = (I32)((weights[j] + carried[c] * inverse) * multipliers[c]);
-          values[j][c] = (F32)((I32)rounder.value((F32)(wanted & INT32_MAX)) | (wanted & INT32_MIN));
+          values[j][c] =
+              (F32)((I32)rounder.value((F32)(wanted & INT32_MAX)) | (wanted & INT32_MIN));
           errors[j][c] = weights[j] - values[j][c] * scales[c];
           const F32 left = carried[c] + errors[j][c] * factors[j];
           losses[c] += left * left;

@@ -50,6 +50,11 @@ def num_threads() -> int:
     return count
 
 
+def adopt_openmp(path: str) -> None:
+    """Makes products run on the OpenMP threads of a library that is loaded, if it has any."""
+    _library().ferrule_cpu_adopt_openmp(ctypes.c_void_p(ctypes.CDLL(path)._handle))
+
+
 def function(name: str, options: Options) -> native.NativeFunction:
     """The operation that native/cpu/ops exports as `name`, on the instruction set in use."""
     return function_on(isa(), name, encode(options))

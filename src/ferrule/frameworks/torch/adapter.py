@@ -15,6 +15,7 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
+from ferrule.core import cpu
 from ferrule.core.dtypes import UINT8, DType, lanes
 from ferrule.core.errors import Error
 from ferrule.core.memory import stored_shape
@@ -220,3 +221,6 @@ class TorchAdapter(Adapter):
 
 
 ADAPTER: Final = TorchAdapter()
+
+if compat.EXTENSION_PATH:
+    cpu.adopt_openmp(compat.EXTENSION_PATH)

@@ -36,6 +36,8 @@ _is_jit_tracing: Final = _private("torch._C", "_is_tracing", torch.jit.is_tracin
 increment_version: Final[Callable[[Any], None]] = _private(
     "torch._C", "_increment_version", torch.autograd.graph.increment_version
 )
+#: The library through which torch's OpenMP runtime is found.
+EXTENSION_PATH: Final[str | None] = _private("torch._C", "__file__")
 
 
 _forward_ad: Final[Any] = (

@@ -120,7 +120,9 @@ BRIDGE: Final = make_bridge(
 
 @traced_as_constant
 def _device(place: torch.device) -> tuple[str, int]:
-    found = devices.Device("meta") if place.type == "meta" else devices.device(place)
+    if place.type in ("cpu", "meta"):
+        return place.type, 0
+    found = devices.device(place)
     return found.type, found.index
 
 
