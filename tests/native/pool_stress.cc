@@ -3,6 +3,7 @@
 #include <thread>
 #include <vector>
 
+#include "runtime/openmp.cc"
 #include "runtime/pool.cc"
 
 using ferrule::cpu::FloatMode;

@@ -10,7 +10,7 @@ import pytest
 from ferrule.core import cpu
 from tests.native import cases
 from tests.native.backends import HERE, PLAIN_ENVIRONMENT, compile_program
-from tests.support import ROOT, run_python
+from tests.support import ROOT, need, run_python
 
 PRELUDE = """
 import os, numpy as np, ferrule
@@ -150,3 +150,40 @@ print(Amax().specialize(None, {"T": ferrule.dtype("float32")}, ferrule.device("c
 """
     printed = run_python(PRELUDE + source, env={"FERRULE_ISA": value})
     assert printed == f"amax on {value.lower() or cpu.available_isas()[0]}\n"
+
+
+WITH_TORCH = """
+import warnings, torch
+warnings.simplefilter("ignore", DeprecationWarning)
+torch.set_num_threads(2)
+w = ferrule.quantize(large[:256 * 256].reshape(256, 256), "mxfp4")
+x = large.reshape(-1, 256)[::16].copy()
+
+def product():
+    return ferrule.linear(torch.from_numpy(x), ferrule.Quantized.from_parts(
+        *(torch.from_numpy(a.view(np.uint8)) for a in (w.data, w.scale)), "mxfp4")).numpy()
+"""
+
+
+def test_products_share_torchs_threads_and_keep_their_bits():
+    need("torch")
+    source = """
+shared = product()
+assert not workers()
+torch.set_num_threads(1)
+assert (product() == shared).all() and len(workers()) == 1
+"""
+    run_python(PRELUDE + WITH_TORCH + source, env={"FERRULE_NUM_THREADS": "2"})
+
+
+@pytest.mark.parametrize("before", ["", "product()"], ids=["first-in-the-child", "in-both"])
+def test_a_forked_child_does_not_wait_for_its_parents_openmp_threads(before):
+    need("torch")
+    source = f"""
+torch.from_numpy(large).exp()
+{before}
+if (child := os.fork()) == 0:
+    os._exit(0 if product().any() and len(workers()) == 1 else 1)
+assert os.waitpid(child, 0)[1] == 0
+"""
+    run_python(PRELUDE + WITH_TORCH + source, env={"FERRULE_NUM_THREADS": "2"}, timeout=120)
