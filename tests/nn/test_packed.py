@@ -1,5 +1,9 @@
 """Packed modules on their own, with no transformers model around them."""
 
+import copy
+import pickle
+
+import numpy as np
 import pytest
 
 import ferrule
@@ -45,6 +49,20 @@ def test_code_that_reads_the_weight_gets_its_values(mode):
     assert layer.half().weight.dtype == torch.float16
 
 
+def test_the_weight_leaves_torch_with_its_values():
+    layer, values = packed()
+
+    def pickled(tensor):
+        return pickle.loads(pickle.dumps(tensor))
+
+    ways = [np.from_dlpack, torch.from_dlpack, np.asarray, copy.deepcopy, pickled]
+    for way in (*ways, lambda w: w.detach().cpu().numpy(), lambda w: w.tolist()):
+        np.testing.assert_array_equal(way(layer.weight), values)
+        np.testing.assert_array_equal(way(layer.weight.T[3]), values[:, 3])
+    with pytest.raises(ValueError, match="read-only"):
+        layer.weight.numpy()[0] = 0
+
+
 @pytest.mark.parametrize(
     "statement",
     [
@@ -55,6 +73,7 @@ def test_code_that_reads_the_weight_gets_its_values(mode):
         "torch.add(values, 1, out=layer.weight)",
         "layer.weight = torch.nn.Parameter(values)",
         "layer.weight.requires_grad_()",
+        "layer.weight.requires_grad = True",
     ],
 )
 def test_no_write_to_the_weight_is_silently_lost(statement):

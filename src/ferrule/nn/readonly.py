@@ -44,6 +44,31 @@ class ReadOnly(torch.Tensor):
     def requires_grad_(self, requires_grad: bool = True) -> Any:
         return refuse_write() if requires_grad else self
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "requires_grad":
+            self.requires_grad_(value)
+        else:
+            super().__setattr__(name, value)
+
+    # These reach for a tensor's memory without an operator. DLPack would export a null pointer.
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.read().__dlpack__(**options)
+
+    def numpy(self, *, force: bool = False) -> Any:
+        values = self.read().numpy(force=force)
+        values.flags.writeable = False
+        return values
+
+    def tolist(self) -> Any:
+        return self.read().tolist()
+
+    def __deepcopy__(self, memo: object) -> torch.Tensor:
+        return self.read()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.read().__reduce_ex__(protocol)
+
     @classmethod
     def __torch_dispatch__(
         cls, op: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
