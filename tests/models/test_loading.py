@@ -242,6 +242,8 @@ def test_offloaded_layers_have_the_same_logits(quantized, tmp_path):
     model = load(quantized(), device_map=places, offload_folder=tmp_path)
 
     assert model.model.layers[0].mlp.up_proj.weight_codes.is_meta
+    with pytest.raises(ferrule.Error, match="partly offloaded"):
+        model.dequantize()
     assert torch.equal(logits(model), logits(load(quantized(), device_map="auto")))
 
 

@@ -119,6 +119,16 @@ def test_adapters_get_the_gradients_that_they_would_on_the_dequantized_model(
     assert all(error(p.grad, plain.get_parameter(n).grad) < 1e-3 for n, p in trained.items())
 
 
+def test_dequantized_weights_train_unless_they_are_under_an_adapter(quantized):
+    plain, adapted = load(quantized()), with_lora(load(quantized()), target_modules=["q_proj"])
+
+    plain.dequantize()
+    adapted.dequantize()
+
+    assert all(parameter.requires_grad for parameter in plain.parameters())
+    assert all(p.requires_grad == ("lora" in name) for name, p in adapted.named_parameters())
+
+
 def test_an_adapter_is_saved_alone_and_merges_only_once_the_model_is_dequantized(
     quantized, tmp_path
 ):

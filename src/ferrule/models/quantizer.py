@@ -55,8 +55,16 @@ class Quantizer(HfQuantizer):
         return None, {}
 
     def dequantize(self, model: PreTrainedModel, dtype: Any = None) -> PreTrainedModel:
-        for module in packed_modules(model).values():
-            module.unpack()
+        modules = dict.fromkeys(packed_modules(model).values())  # One may have several names.
+        if any(buffer.is_meta for module in modules for buffer in module.buffers()):
+            raise Error(
+                "dequantize: the model is partly offloaded; load it without device_map",
+                code=Code.FAILED_PRECONDITION,
+            )
+        # The base under an adapter is frozen, and must stay so.
+        trains = all(parameter.requires_grad for parameter in model.parameters())
+        for module in modules:
+            module.unpack(requires_grad=trains)
         for module in model.modules():
             vars(module).pop("hf_quantizer", None)
         model.tie_weights()

@@ -68,15 +68,15 @@ class PackedModule(nn.Module):
         slots, transposed = self._slots[name]
         return Packed(tuple([slot.part(self._buffers) for slot in slots]), transposed)
 
-    def unpack(self, dtype: torch.dtype | None = None) -> None:
+    def unpack(self, *, requires_grad: bool) -> None:
         """Makes it the plain module again."""
-        values = {name: self.packed(name).dequantize(dtype or self._dtype) for name in self._slots}
+        values = {name: self.packed(name).dequantize(self._dtype) for name in self._slots}
         for key in self.packed_buffers:
             del self._buffers[key]
         del self._slots, self._dtype
         self.__class__ = self._plain_class
         for name, value in values.items():
-            self.register_parameter(name, nn.Parameter(value, requires_grad=False))
+            self.register_parameter(name, nn.Parameter(value, requires_grad))
 
     def extra_repr(self) -> str:
         formats = {slot.spec.format.name for slots, _ in self._slots.values() for slot in slots}
