@@ -176,6 +176,15 @@ assert (product() == shared).all() and len(workers()) == 1
     run_python(PRELUDE + WITH_TORCH + source, env={"FERRULE_NUM_THREADS": "2"})
 
 
+def test_products_start_no_threads_where_torch_has_one():
+    need("torch")
+    source = """
+torch.set_num_threads(1)
+assert product().any() and not workers()
+"""
+    run_python(PRELUDE + WITH_TORCH + source, env=UNSET)
+
+
 @pytest.mark.parametrize("before", ["", "product()"], ids=["first-in-the-child", "in-both"])
 def test_a_forked_child_does_not_wait_for_its_parents_openmp_threads(before):
     need("torch")

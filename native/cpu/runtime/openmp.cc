@@ -40,7 +40,7 @@ void adopt(void* library) {
 
 int team_size() {
   const MaxThreads ask = max_threads;
-  return ask ? ask() : 1;
+  return ask ? ask() : 0;
 }
 
 // Asking for fewer threads than the team has would make the runtime end the others.

@@ -10,7 +10,7 @@ namespace ferrule::cpu::openmp {
 // Adopts the runtime that `library`, a handle from dlopen, is linked to, if there is one.
 void adopt(void* library);
 
-// The size of the calling thread's team. It is 1 where there is no runtime that is safe to call.
+// The size of the calling thread's team. It is 0 where there is no runtime that is safe to call.
 int team_size();
 
 // Calls `member(context)` on each thread of that team, and waits for them.

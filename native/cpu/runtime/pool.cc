@@ -194,8 +194,9 @@ void run_ranges(int64_t count, int64_t grain, RangeBody body, void* context) noe
 
 void run_ranges_on_team(int64_t count, int64_t grain, RangeBody body, void* context) noexcept {
   grain = std::max<int64_t>(grain, 1);
-  const int team = count / grain < 2 || request == 1 ? 1 : openmp::team_size();
-  if (team < 2 || request > team) return run_ranges(count, grain, body, context);
+  const int team = count / grain < 2 || request == 1 ? 0 : openmp::team_size();
+  if (team == 0 || request > team) return run_ranges(count, grain, body, context);
+  if (team == 1) return body(context, 0, count);
   const Affinity affinity;
   const int threads = std::min<int64_t>(request > 0 ? request : team, count / grain);
   Job job{body, context, count, grain, threads, affinity};

@@ -22,7 +22,8 @@ using RangeBody = void (*)(void* context, int64_t begin, int64_t end);
 // `body` must not throw.
 void run_ranges(int64_t count, int64_t grain, RangeBody body, void* context) noexcept;
 
-// The same, on the calling thread's OpenMP team if it has one. See openmp.h.
+// The same, on the calling thread's OpenMP team, unless it has none or FERRULE_NUM_THREADS asks for
+// more. See openmp.h.
 void run_ranges_on_team(int64_t count, int64_t grain, RangeBody body, void* context) noexcept;
 
 // Either of them for `body(begin, end)`, which may throw std::bad_alloc.
