@@ -46,8 +46,17 @@ def test_raw_skips_the_template_and_json_has_the_figures(folder, tmp_path, capsy
     assert found["tokens_per_second"] > 0 and found["peak_memory_bytes"] > 10**8
 
 
-def test_failures_are_one_message(folder, quantized, capsys):
+def test_failures_are_one_message(folder, quantized, tmp_path, capsys):
+    def damaged(name, text):
+        copy = shutil.copytree(folder, tmp_path / name)
+        (copy / name).write_text(text)
+        return copy
+
+    strict = damaged("chat_template.jinja", "{{ raise_exception('no system message') }}")
     cases = {
+        "no system message; --raw skips it": [strict, "w1"],
+        "tokenizer of .* does not load": [damaged("tokenizer.json", "{}"), "w1"],
+        "not valid UTF-8": [folder, "w1 \udcff"],
         "has no tokenizer": [quantized(), "w1"],
         "the prompt is empty": [folder, "", "--raw"],
         "abacus": [folder, "w1", "--device", "abacus"],

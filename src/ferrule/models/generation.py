@@ -59,12 +59,11 @@ def reply(
     """`show` gets the text as it grows. The options are those of `from_pretrained`."""
     if not shows_progress:
         logging.disable_progress_bar()
+    if any("\ud800" <= character <= "\udfff" for character in prompt):  # Undecodable bytes.
+        raise Error("the prompt is not valid UTF-8")
     tokenizer = load_tokenizer(source, options.get("trust_remote_code"))
     if tokenizer.chat_template and not raw:
-        chat = [{"role": "user", "content": prompt}]
-        inputs = tokenizer.apply_chat_template(
-            chat, add_generation_prompt=True, return_tensors="pt", return_dict=True
-        )
+        inputs = _as_chat(tokenizer, prompt)
     else:
         inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
     if not inputs["input_ids"].numel():
@@ -80,9 +79,8 @@ def reply(
         settings |= (
             {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
         )
-    if (
-        model.generation_config.pad_token_id is None
-    ):  # Or else transformers says that it chose this.
+    # transformers would choose the same, with a warning.
+    if model.generation_config.pad_token_id is None:
         settings["pad_token_id"] = tokenizer.eos_token_id
     if seed is not None:
         torch.manual_seed(seed)
@@ -100,4 +98,27 @@ def load_tokenizer(source: str, trust_remote_code: bool | None) -> Any:
     # Without its files, transformers builds a tokenizer that has no vocabulary.
     if not any(is_tokenizer(Path(path.name)) for path in folder.iterdir()):
         raise CheckpointError(f"{source} has no tokenizer", code=Code.FAILED_PRECONDITION)
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:  # The tokenizers library raises no narrower class.
+        raise CheckpointError(
+            f"the tokenizer of {source} does not load: {_describe(error)}",
+            code=Code.FAILED_PRECONDITION,
+        ) from error
+
+
+def _as_chat(tokenizer: Any, prompt: str) -> Any:
+    chat = [{"role": "user", "content": prompt}]
+    try:
+        return tokenizer.apply_chat_template(
+            chat, add_generation_prompt=True, return_tensors="pt", return_dict=True
+        )
+    except Exception as error:  # A template is a program, and may raise anything.
+        raise Error(
+            f"the model's chat template fails with {_describe(error)}; --raw skips it",
+            code=Code.FAILED_PRECONDITION,
+        ) from error
+
+
+def _describe(error: Exception) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())
