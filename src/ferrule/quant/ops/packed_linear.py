@@ -60,7 +60,8 @@ def _check_weight(label: str, adapter: Adapter, q: object, rank: int) -> None:
     if other is not adapter:
         raise DeviceError(
             f"{label}: the weight is expected to hold {adapter.name} arrays like x, but holds "
-            f"{other.name} arrays; ferrule.to converts between frameworks"
+            f"{other.name} arrays; convert x with ferrule.to, or rebuild the weight from converted "
+            "arrays with Quantized.from_parts"
         )
     if q._spec.storage.colwise or q._spec.axis != -1:
         raise ShapeError(
@@ -74,7 +75,9 @@ def _check_weight(label: str, adapter: Adapter, q: object, rank: int) -> None:
 
 def _check_shapes(label: str, x: Tensor, shape: Shape, sizes: Tensor, bias: Tensor) -> None:
     """The kernel would find the same faults, but name its own arguments."""
-    wanted = {"x": (x, (*(x.shape[:-1] if sizes is None else x.shape[:1]), shape[-1]))}
+    if sizes is not None and len(x.shape) != 2:
+        raise ShapeError(f"{label}: x is expected to be [rows, in], but got {tuple(x.shape)}")
+    wanted = {"x": (x, (*x.shape[:-1], shape[-1]))}
     if sizes is not None:
         wanted["sizes"] = (sizes, shape[:1])
         found = adapter_for(sizes).describe(sizes).dtype
