@@ -102,5 +102,10 @@ def decibels(snr_db: float | None) -> str:
     return {math.inf: "exact", -math.inf: "broken"}.get(snr_db) or f"{snr_db:.1f} dB"
 
 
+def byte_size(count: int) -> str:
+    power = min(int(math.log10(max(count, 1)) // 3), 4)
+    return f"{count / 1000**power:.{min(power, 1)}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
 def spelled(number: float) -> str:
     return "NaN" if math.isnan(number) else f"{number:g}"

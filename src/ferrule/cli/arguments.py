@@ -13,7 +13,7 @@ from ferrule.checkpoint.conversion.audience import Audience
 from ferrule.checkpoint.conversion.defaults import NAMED_FORMATS, RULES
 from ferrule.checkpoint.loaders import LOADERS
 from ferrule.checkpoint.parallel.coordinator import TIMEOUT
-from ferrule.cli import checkpoints, lookups, models
+from ferrule.cli import checkpoints, evaluation, lookups, models
 
 _RECIPES = ", ".join(NAMED_FORMATS)
 _DIALECTS = ", ".join(dialects.DIALECTS)
@@ -199,6 +199,32 @@ def _generate(command: ArgumentParser) -> None:
     _flag(command, "--trust-remote-code", "run the model's own Python files")
 
 
+def _eval(command: ArgumentParser) -> None:
+    command.add_argument("source", metavar="SRC", help="a model folder or a Hugging Face id")
+    command.add_argument(
+        "--against", required=True, metavar="ORIGINAL", help="the model that it was made from"
+    )
+    command.add_argument(
+        "--text",
+        type=Path,
+        metavar="FILE",
+        help="plain text, or JSON Lines with text or messages (default: the original writes it)",
+    )
+    command.add_argument(
+        "--tokens",
+        type=_at_least(int, 1),
+        default=8192,
+        metavar="N",
+        help="how many to judge on (default: %(default)s)",
+    )
+    command.add_argument(
+        "--report", type=Path, metavar="FILE.html", help="also draw what each layer costs"
+    )
+    command.add_argument("--device", metavar="NAME", help="such as cpu (default: a GPU, if any)")
+    _flag(command, "--weights-only", "quantize no activations and no KV cache")
+    _flag(command, "--trust-remote-code", "run the model's own Python files")
+
+
 def _inspect(command: ArgumentParser) -> None:
     command.add_argument("library", type=Path, metavar="LIB", help="a shared library of kernels")
 
@@ -214,6 +240,7 @@ _COMMANDS: dict[Callable[[Namespace], int], Callable[[ArgumentParser], None]] = 
     checkpoints.check: _check,
     checkpoints.demo: _demo,
     models.generate: _generate,
+    evaluation.eval: _eval,
     lookups.inspect: _inspect,
     lookups.dtypes: _dtypes,
     lookups.info: lambda command: None,

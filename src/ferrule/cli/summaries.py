@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from ferrule.checkpoint.findings import decibels, grouped, pattern, starred
+from ferrule.checkpoint.findings import byte_size, decibels, grouped, pattern, starred
 from ferrule.checkpoint.loaders import LOADERS
 from ferrule.checkpoint.reports import CheckReport, Report, TensorReport
 from ferrule.cli.terminal import print_table, say
@@ -96,8 +95,8 @@ def _row(title: str, format_name: str, tensors: Sequence[TensorReport]) -> list[
         title,
         f"{len(tensors):,}",
         format_name,
-        _size(sum(tensor.bytes_before for tensor in tensors)),
-        _size(sum(tensor.bytes_after for tensor in tensors)),
+        byte_size(sum(tensor.bytes_before for tensor in tensors)),
+        byte_size(sum(tensor.bytes_after for tensor in tensors)),
         " to ".join(span).replace(" dB to", " to"),
         f"{sum(tensor.changed or 0 for tensor in tensors):,}" if ratios else "",
     ]
@@ -120,7 +119,7 @@ def _conclusion(report: Report) -> str:
     rule = f" (rule {report.rule})" if report.rule else ""
     facts = [f"{report.recipe}{rule}"] if report.recipe else []
     facts += [f"{report.dialect} dialect"] if report.dialect else []
-    facts.append(f"{_size(report.bytes_before)} to {_size(report.bytes_after)}")
+    facts.append(f"{byte_size(report.bytes_before)} to {byte_size(report.bytes_after)}")
     if report.command == "convert" and not report.dry_run:
         changed = sum(tensor.changed or 0 for tensor in report.tensors)
         facts.append(f"{_count(changed, 'value')} changed" if changed else "every value exact")
@@ -133,8 +132,3 @@ def _conclusion(report: Report) -> str:
 
 def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def _size(count: int) -> str:
-    power = min(int(math.log10(max(count, 1)) // 3), 4)
-    return f"{count / 1000**power:.{min(power, 1)}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"

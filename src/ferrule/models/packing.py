@@ -47,6 +47,8 @@ def fill(model: nn.Module, files: Files) -> dict[str, list[str]]:
     packed: dict[nn.Module, dict[str, Assembly]] = defaultdict(dict)
     for module, name, tensor in found:
         assembly = tensor.assembly
+        names = [[piece.original.name for piece in matrix] for matrix in assembly.matrices]
+        module._stored_names = stored_names(module) | {name: names}
         if assembly not in reasons:
             packed[module][name] = assembly
         elif name in module._buffers:
@@ -62,6 +64,11 @@ def fill(model: nn.Module, files: Files) -> dict[str, list[str]]:
         weights = {name: read(assembly) for name, assembly in assemblies.items()}
         pack(module, kind, weights, keeps_forward=_extends_forward(module))
     return expanded
+
+
+def stored_names(module: nn.Module) -> dict[str, list[list[str]]]:
+    """By quantized parameter, the checkpoint's name for each part of each of its matrices."""
+    return getattr(module, "_stored_names", {})
 
 
 def _kind_of(module: nn.Module) -> type[PackedModule] | None:
