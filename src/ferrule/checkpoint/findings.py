@@ -15,6 +15,8 @@ Severity = Literal["error", "warning"]
 
 #: FP4 keeps about 18 dB and FP8 about 31. Swapped nibbles give -3.
 LEAST_SNR_DB = 10.0
+#: Calibration moves weights on purpose, in the directions that their inputs hardly have.
+LEAST_CALIBRATED_SNR_DB = 3.0
 #: How many patterns of one kind are spelled out.
 _MAX_PATTERNS = 20
 _DIGITS = re.compile(r"\d+")

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from ferrule.checkpoint.findings import CheckedTensor, Finding
 
-Action = Literal["quantized", "converted", "dequantized", "copied"]
+Action = Literal["quantized", "converted", "dequantized", "copied", "added"]
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,10 @@ class TensorReport:
     snr_db: float | None = None
     #: How many values differ from the source's. Only `convert` counts them.
     changed: int | None = None
-    #: Why it is not in the format that was asked for.
+    #: Why it is not in the format that was asked for, or was left out of calibration.
     reason: str = ""
+    #: Whether calibration chose its codes.
+    calibrated: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,9 @@ class Report:
     tensors: tuple[TensorReport, ...]
     #: The loaders that load a quantized result rightly, if they know its architecture.
     loads_in: tuple[str, ...] = ()
+    calibrated: bool = False
+    #: The average size of a value of the quantized weights, with their scales.
+    bits: float | None = None
 
     def to_json(self) -> dict[str, Any]:
         """Plain values for `json.dumps`. Infinities become None."""

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import ferrule
 from ferrule.checkpoint import dialects
-from ferrule.checkpoint.conversion import jobs
+from ferrule.checkpoint.conversion import calibrated, jobs
 from ferrule.checkpoint.conversion.audience import Audience
+from ferrule.checkpoint.conversion.calibration import TOKENS
 from ferrule.checkpoint.conversion.defaults import NAMED_FORMATS, RULES
 from ferrule.checkpoint.loaders import LOADERS
 from ferrule.checkpoint.parallel.coordinator import TIMEOUT
@@ -50,6 +51,10 @@ def _validate(options: Namespace) -> None:
     dialect = dialects.named(getattr(options, "dialect", None) or dialects.DEFAULT_DIALECT)
     if getattr(options, "recipe", None) is not None:
         jobs.choose(options.recipe, getattr(options, "rule", None), dialect.name)
+    if "calibrate" in options:
+        names = (*checkpoints.CALIBRATING, "dynamic_activations")
+        format = jobs.choose(options.recipe, None, dialect.name)
+        calibrated.asked(format, dialect, distributed=False, **{n: vars(options)[n] for n in names})
     for _, name in getattr(options, "recipe_for", ()):
         jobs.choose(name, None, dialect.name)
     Audience.asked(getattr(options, "loaders", ()), getattr(options, "servers_only", False))
@@ -132,6 +137,31 @@ def _quantize(command: ArgumentParser) -> None:
         help=f"{_DIALECTS} (default: {dialects.DEFAULT_DIALECT}; mxfp4 for gpt-oss in mxfp4)",
     )
     _for_loaders(command)
+    _calibration(command)
+
+
+def _calibration(command: ArgumentParser) -> None:
+    add = command.add_argument_group("calibration").add_argument
+    add(
+        "--calibrate",
+        action="store_true",
+        help="run the model, and choose the codes that change its output least",
+    )
+    add(
+        "--text",
+        type=Path,
+        metavar="FILE",
+        help="plain text, or JSON Lines with text or messages (default: the model writes its own)",
+    )
+    add("--tokens", type=int, metavar="N", help=f"how much of the text (default: {TOKENS})")
+    add(
+        "--bits",
+        type=float,
+        metavar="AVERAGE",
+        help="keep in FP8 what matters most, within this many bits for each weight",
+    )
+    add("--kv-cache", metavar="fp8", help="also write the scales of an FP8 KV cache")
+    add("--trust-remote-code", action="store_true", help="run the model's own Python files")
 
 
 def _dequantize(command: ArgumentParser) -> None:

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
 
 from ferrule import checkpoint
 from ferrule.checkpoint.files.io import write_whole
+from ferrule.checkpoint.parallel.ranks import launched_rank
 from ferrule.cli.summaries import print_check, print_report
 from ferrule.cli.terminal import flush, print_json, progress_bar, say, speaks, warn
 from ferrule.core.errors import CheckpointError
 
 _WRITING = ("source", "destination", "dry_run", "overwrite", "timeout")
 _FOR_LOADERS = ("dialect", "dynamic_activations", "loaders", "servers_only")
+CALIBRATING = ("calibrate", "text", "tokens", "bits", "kv_cache", "trust_remote_code")
 
 
 def quantize(options: Namespace) -> int:
@@ -21,7 +24,7 @@ def quantize(options: Namespace) -> int:
     # The last match counts, so a pattern that is repeated takes its last place.
     last = {pattern: place for place, (pattern, _) in enumerate(options.recipe_for)}
     options.recipe_for = dict(options.recipe_for[place] for place in sorted(last.values()))
-    names = ("recipe", "rule", "recipe_for", "ignore", *_FOR_LOADERS)
+    names = ("recipe", "rule", "recipe_for", "ignore", *_FOR_LOADERS, *CALIBRATING)
     return _write("Quantizing", checkpoint.quantize, options, *names)
 
 
@@ -89,12 +92,31 @@ def demo(options: Namespace) -> int:
     return 0 if found.ok else 1
 
 
+class _Stages:
+    """A progress bar for each stage of a job."""
+
+    def __init__(self, title: str) -> None:
+        self._stack = contextlib.ExitStack()
+        self.begin(title)
+
+    def begin(self, title: str) -> None:
+        self.close()
+        self._bar = self._stack.enter_context(progress_bar(title))
+
+    def __call__(self, done: int, total: int) -> None:
+        if self._bar:
+            self._bar(done, total)
+
+    def close(self) -> None:
+        self._stack.close()
+
+
 def _write(
     title: str, job: Callable[..., checkpoint.Report], options: Namespace, *names: str
 ) -> int:
     arguments = {name: getattr(options, name) for name in (*_WRITING, *names)}
-    with progress_bar(title) as bar:
-        report = job(**arguments, progress=bar, distributed=True)
+    with contextlib.closing(_Stages(title)) as bars:
+        report = job(**arguments, progress=bars, distributed=launched_rank() is not None)
     if not speaks():
         return 0
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -11,6 +12,7 @@ from ferrule.checkpoint.reports import CheckReport, Report, TensorReport
 from ferrule.cli.terminal import print_table, say
 
 _SHOWN = 20
+_TOKENS = re.compile(r"\d[\d,]* tokens?")
 
 
 def print_report(report: Report) -> None:
@@ -26,7 +28,10 @@ def print_report(report: Report) -> None:
     left = [tensor for tensor in report.tensors if tensor.reason]
     unquantized = ("copied", "dequantized")
     _print_reasons("Left unquantized:", [t for t in left if t.action in unquantized])
-    _print_reasons("In another format:", [t for t in left if t.action not in unquantized])
+    others = [tensor for tensor in left if tensor.action not in unquantized]
+    has_run = report.calibrated and not report.dry_run
+    _print_reasons("In another format:", [t for t in others if t.calibrated or not has_run])
+    _print_reasons("Not calibrated:", [t for t in others if has_run and not t.calibrated])
     if report.dropped:
         say()
         say("Dropped, as the result has no use for them:")
@@ -80,8 +85,9 @@ def _by_pattern(tensors: Iterable[TensorReport]) -> list[list[TensorReport]]:
 
 
 def _cause(tensor: TensorReport) -> str:
-    """The reason, without the numbers of any tensor that it names."""
-    return " ".join(pattern(word) if "." in word else word for word in tensor.reason.split())
+    """The reason, without the numbers of any tensor that it names, or its count of tokens."""
+    reason = _TOKENS.sub("tokens", tensor.reason)
+    return " ".join(pattern(word) if "." in word else word for word in reason.split())
 
 
 def _title(group: Sequence[TensorReport]) -> str:
@@ -118,6 +124,8 @@ def _print_reasons(title: str, tensors: Sequence[TensorReport]) -> None:
 def _conclusion(report: Report) -> str:
     rule = f" (rule {report.rule})" if report.rule else ""
     facts = [f"{report.recipe}{rule}"] if report.recipe else []
+    if report.calibrated:
+        facts += ["calibrated", f"{report.bits:.2f} bits for each quantized weight"]
     facts += [f"{report.dialect} dialect"] if report.dialect else []
     facts.append(f"{byte_size(report.bytes_before)} to {byte_size(report.bytes_after)}")
     if report.command == "convert" and not report.dry_run:

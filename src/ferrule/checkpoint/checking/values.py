@@ -16,9 +16,16 @@ from ferrule.checkpoint.checking.loaders import verdicts
 from ferrule.checkpoint.dialects import kv_cache
 from ferrule.checkpoint.dialects.libraries import assumptions
 from ferrule.checkpoint.dialects.model import Model
+from ferrule.checkpoint.files.history import calibrations
 from ferrule.checkpoint.files.io import Array, Buffers
 from ferrule.checkpoint.files.source import Location
-from ferrule.checkpoint.findings import LEAST_SNR_DB, CheckedTensor, Finding, spelled
+from ferrule.checkpoint.findings import (
+    LEAST_CALIBRATED_SNR_DB,
+    LEAST_SNR_DB,
+    CheckedTensor,
+    Finding,
+    spelled,
+)
 from ferrule.checkpoint.loaders import named as named_loaders
 from ferrule.checkpoint.model import stacks, tiles
 from ferrule.checkpoint.model.families import Role
@@ -45,6 +52,7 @@ from ferrule.quant.quantized import Quantized
 
 # An inverted scale turns an amax of a into 448^2 / a, or for NVFP4 into 2688^2 / a.
 IMPLAUSIBLE = {False: 4096.0, True: 32768.0}
+_CALIBRATED_ROLES = (Role.LINEAR, Role.STACKED)
 
 
 class _Seen(NamedTuple):
@@ -97,12 +105,18 @@ def check(
         for opened in sources:
             opened.require_unchanged()
     tensors = []
+    is_calibrated = original and calibrations(model.source) != calibrations(original.source)
+    measured_anew = {*kv_cache.scale_names(model)} if is_calibrated else set()
     for weight, partner in pairs:
+        was_moved = is_calibrated and model.architecture.role(weight.name) in _CALIBRATED_ROLES
+        least = LEAST_CALIBRATED_SNR_DB if was_moved else LEAST_SNR_DB
+        if weight.name in measured_anew:
+            least = -math.inf
         stats = ErrorStats()
         for result in seen[weight.name]:
             stats = stats.plus(ErrorStats(*result.stats))
         snr = (-math.inf if stats.nonfinite else stats.snr_db) if partner else None
-        if finding := _judge(weight, partner, seen[weight.name], stats):
+        if finding := _judge(weight, partner, seen[weight.name], stats, least):
             findings.append(finding)
         is_quantized = weight.format is not None
         tensors.append(
@@ -129,7 +143,7 @@ def check(
 def value_error(weight: Weight, buffers: Buffers) -> Finding | None:
     """What `check` finds in one weight that has no original."""
     seen = [task.work(buffers) for task in _tasks(weight, None)]
-    return _judge(weight, None, seen, ErrorStats())
+    return _judge(weight, None, seen, ErrorStats(), LEAST_SNR_DB)
 
 
 def _comparable(model: Model, original: Model) -> tuple[Model, Model]:
@@ -241,7 +255,7 @@ def _scale_fault(weight: Weight, tile: Tile, q: Quantized) -> tuple[str, str, st
 
 
 def _judge(
-    weight: Weight, partner: Weight | None, seen: list[_Seen], stats: ErrorStats
+    weight: Weight, partner: Weight | None, seen: list[_Seen], stats: ErrorStats, least_db: float
 ) -> Finding | None:
     if fault := next((result.fault for result in seen if result.fault), None):
         return Finding("error", *fault)
@@ -255,14 +269,14 @@ def _judge(
         unit = "bytes" if other_dtypes.is_packed(weight) else "values"
         message = f"differs from the original in {stats.changed:,} of its {unit}"
         return Finding("error", "original", weight.name, message)
-    if partner is None or stats.snr_db >= LEAST_SNR_DB:
+    if partner is None or stats.snr_db >= least_db:
         return None
-    cause = ": its nibbles are swapped" if _has_swapped_nibbles(weight, partner) else ""
+    cause = ": its nibbles are swapped" if _has_swapped_nibbles(weight, partner, least_db) else ""
     message = f"is far from the original, with a signal-to-noise of {stats.snr_db:.1f} dB{cause}"
     return Finding("error", "original", weight.name, message)
 
 
-def _has_swapped_nibbles(weight: Weight, partner: Weight) -> bool:
+def _has_swapped_nibbles(weight: Weight, partner: Weight, least_db: float) -> bool:
     if not (weight.format and weight.format.is_packed and partner.has_values):
         return False
     weight, partner = _aligned(weight, partner)
@@ -271,7 +285,7 @@ def _has_swapped_nibbles(weight: Weight, partner: Weight) -> bool:
     q.data = RawArray(q.data.bits << 4 | q.data.bits >> 4, q.data.dtype)
     values = expand(q, FLOAT32, buffers, "result")
     stats = measure(read_values(partner, tile, buffers), values)
-    return bool(stats.signal) and stats.snr_db >= LEAST_SNR_DB
+    return bool(stats.signal) and stats.snr_db >= least_db
 
 
 def _unmatched(model: Model, original: Model) -> Iterator[Finding]:

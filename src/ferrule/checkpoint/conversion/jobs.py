@@ -7,15 +7,24 @@ from collections.abc import Callable, Iterable, Mapping
 
 from ferrule.checkpoint import dialects
 from ferrule.checkpoint.checking.sources import value_warnings
+from ferrule.checkpoint.conversion import calibrated
 from ferrule.checkpoint.conversion.audience import Audience
+from ferrule.checkpoint.conversion.budget import average_bits
 from ferrule.checkpoint.conversion.defaults import NAMED_FORMATS, RULES
-from ferrule.checkpoint.conversion.plan import Plan, plan_convert, plan_dequantize, plan_quantize
+from ferrule.checkpoint.conversion.plan import (
+    Draft,
+    Plan,
+    declared,
+    draft_quantize,
+    plan_convert,
+    plan_dequantize,
+)
 from ferrule.checkpoint.conversion.steps import Step
 from ferrule.checkpoint.conversion.writer import Writer, file_names
 from ferrule.checkpoint.dialects.model import Model
 from ferrule.checkpoint.files.source import Location
 from ferrule.checkpoint.files.staging import Staging
-from ferrule.checkpoint.findings import LEAST_SNR_DB, Finding, grouped
+from ferrule.checkpoint.findings import LEAST_CALIBRATED_SNR_DB, LEAST_SNR_DB, Finding, grouped
 from ferrule.checkpoint.parallel.coordinator import TIMEOUT
 from ferrule.checkpoint.parallel.ranks import joined
 from ferrule.checkpoint.parallel.workers import Progress
@@ -40,6 +49,12 @@ def quantize(
     dynamic_activations: bool = False,
     loaders: Iterable[str] = (),
     servers_only: bool = False,
+    calibrate: bool = False,
+    text: Location | None = None,
+    tokens: int | None = None,
+    bits: float | None = None,
+    kv_cache: str | None = None,
+    trust_remote_code: bool = False,
     dry_run: bool = False,
     overwrite: bool = False,
     progress: Progress | None = None,
@@ -54,6 +69,10 @@ def quantize(
     The dialect is compressed-tensors unless one is named, or mxfp4 for gpt-oss in MXFP4.
     `progress` is called with the elements done and their total. With `distributed`, every rank
     that torchrun started makes this call, and one that is silent for `timeout` seconds fails it.
+
+    `calibrate` runs the model on `tokens` tokens of the file `text`, or of its own writing, and
+    chooses the codes that change its output least. `bits` is then the average size of a quantized
+    value, within which some weights are kept in FP8. `kv_cache="fp8"` adds the cache's scales.
     """
     is_named = dialect is not None
     dialect = dialects.DEFAULT_DIALECT if dialect is None else dialect
@@ -66,9 +85,21 @@ def quantize(
     if not all(isinstance(name, str) for name in (recipe_for or {}).values()):
         raise CheckpointError("recipe_for takes the names of recipes, such as 'fp8'")
     audience = Audience.asked(loaders, servers_only)
+    calibration = calibrated.asked(
+        format,
+        written,
+        calibrate=calibrate,
+        text=text,
+        tokens=tokens,
+        bits=bits,
+        kv_cache=kv_cache,
+        trust_remote_code=trust_remote_code,
+        dynamic_activations=dynamic_activations,
+        distributed=distributed,
+    )
 
-    def plan(model: Model) -> Plan:
-        return plan_quantize(
+    def draft(model: Model) -> Draft:
+        return draft_quantize(
             model,
             format,
             rule,
@@ -80,7 +111,18 @@ def quantize(
             audience,
         )
 
-    return run(plan, source, destination, dry_run, overwrite, progress, distributed, timeout)
+    def plan(model: Model) -> Plan:
+        return declared(draft(model))
+
+    if calibration is None:
+        return run(plan, source, destination, dry_run, overwrite, progress, distributed, timeout)
+    model = Model.readable(source)
+    staging = Staging(destination, model.source, overwrite=overwrite)
+    job = calibrated.Job(draft(model), calibration, bits)
+    if dry_run:
+        return _preview(job.preview(), staging)
+    finished, writer = job.run(staging, progress)
+    return _report(finished, staging, writer.stats_by_name, writer.resumed)
 
 
 def dequantize(
@@ -166,13 +208,17 @@ def run(
         plan = make_plan(model)
         coordinator.agree({"dry run": dry_run})
         if dry_run:
-            plan.warnings += staging.preview(file_names(plan))
-            return _report(plan, staging, None, 0)
+            return _preview(plan, staging)
         plan.warnings += value_warnings(model, coordinator)
         writer = Writer(plan, staging, coordinator, progress)
         writer.run()
         plan.warnings += writer.warnings
     return _report(plan, staging, writer.stats_by_name, writer.resumed)
+
+
+def _preview(plan: Plan, staging: Staging) -> Report:
+    plan.warnings += staging.preview(file_names(plan))
+    return _report(plan, staging, None, 0)
 
 
 def _report(
@@ -203,24 +249,27 @@ def _report(
         warnings=(*plan.warnings, *(_value_warnings(plan, stats_by_name) if stats_by_name else ())),
         tensors=tuple(tensors),
         loads_in=plan.loads_in,
+        calibrated=bool(plan.settings.get("calibrated")),
+        bits=average_bits(plan.steps),
     )
 
 
 def _tensor_report(step: Step, stats: ErrorStats | None) -> TensorReport:
     source, target = step.source, step.target
     measured = stats if target.format else None
-    expanded: Action = "dequantized" if source.format else "copied"
+    expanded: Action = "dequantized" if source.format else "added" if step.is_new else "copied"
     return TensorReport(
         name=source.name,
         shape=source.dense_shape,
         action=("converted" if step.converts else "quantized") if target.format else expanded,
         format_before=source.storage,
         format_after=target.storage,
-        bytes_before=source.size,
+        bytes_before=0 if step.is_new else source.size,
         bytes_after=target.size,
         snr_db=measured.snr_db if measured else None,
         changed=measured.changed if measured and step.converts else None,
         reason=step.reason,
+        calibrated=step.calibrated is not None,
     )
 
 
@@ -228,10 +277,13 @@ def _harm(step: Step, stats: ErrorStats) -> Finding | None:
     if stats.nonfinite:
         message = f"was copied as it is, with {stats.nonfinite:,} NaN or infinite values"
         return Finding("warning", "values", step.source.name, message)
-    if stats.snr_db < LEAST_SNR_DB:
+    if stats.snr_db < (LEAST_CALIBRATED_SNR_DB if step.calibrated else LEAST_SNR_DB):
+        cause = "its values are out of that format's range"
+        if step.calibrated:
+            cause = "calibration moved it far, or its values are out of that format's range"
         message = (
             f"is ruined in {step.target.storage}, with a signal-to-noise of "
-            f"{stats.snr_db:.1f} dB: its values are out of that format's range"
+            f"{stats.snr_db:.1f} dB: {cause}"
         )
         return Finding("warning", "original", step.source.name, message)
     return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from ferrule.checkpoint.checking import metadata
 from ferrule.checkpoint.checking.loaders import stored_global_scales, unshared_scales
@@ -79,7 +80,26 @@ class Plan:
         ]
 
 
-def plan_quantize(
+class Draft(NamedTuple):
+    """A plan that has no config yet, so that its steps can still change."""
+
+    model: Model
+    settings: Json
+    steps: list[Step]
+    warnings: list[str]
+    dialect: Dialect
+    dynamic_inputs: bool
+    audience: Audience
+    #: The weights whose format the user chose by name.
+    singled_out: Set[str] = frozenset()
+    #: The modules that have dynamic inputs in the source, and keep them.
+    kept: Set[str] = frozenset()
+    is_calibrated: bool = False
+    #: Whether the steps have new scales for an FP8 KV cache.
+    fp8_cache: bool = False
+
+
+def draft_quantize(
     model: Model,
     format: Format,
     rule: str | None,
@@ -89,7 +109,7 @@ def plan_quantize(
     ignore: Sequence[str],
     dynamic_inputs: bool,
     audience: Audience,
-) -> Plan:
+) -> Draft:
     """Weights that get `format` take `recipe` as it is, or without one the converter's."""
     warnings: list[str] = []
     if dialect is None:
@@ -104,10 +124,7 @@ def plan_quantize(
     for weight, chosen, reason, _ in decisions:
         own = recipe if chosen == format else None
         if chosen and not own:
-            scale_dtype = model.architecture.dtype or weight.data.dtype
-            own = converter_recipe(
-                chosen, rule, scale_dtype if scale_dtype in FLOAT_TYPES else FLOAT32
-            )
+            own = usual_recipe(model, weight, chosen, rule)
         target = _target(model, weight, chosen, dialect, input_scale=False)
         steps.append(Step(weight, target, own, reason=reason))
     steps = stacking.keep_stacks(steps, model.architecture, dialect)
@@ -124,7 +141,13 @@ def plan_quantize(
         "recipes for patterns": [[pattern, own.name] for pattern, own in formats_for.items()],
         "loaders": audience.label,
     }
-    return _declared(Plan(model, settings, steps, {}, warnings), dialect, dynamic_inputs, audience)
+    named = selection.singled_out(model, formats_for)
+    return Draft(model, settings, steps, warnings, dialect, dynamic_inputs, audience, named)
+
+
+def usual_recipe(model: Model, weight: Weight, format: Format, rule: str | None) -> Recipe:
+    scale_dtype = model.architecture.dtype or weight.data.dtype
+    return converter_recipe(format, rule, scale_dtype if scale_dtype in FLOAT_TYPES else FLOAT32)
 
 
 def plan_convert(model: Model, dialect: Dialect, dynamic_inputs: bool, audience: Audience) -> Plan:
@@ -161,8 +184,8 @@ def plan_convert(model: Model, dialect: Dialect, dynamic_inputs: bool, audience:
         "loaders": audience.label,
     }
     warnings += input_scales.loss_warnings(steps)
-    plan = Plan(model, settings, steps, {}, warnings)
-    plan = _declared(plan, dialect, dynamic_inputs, audience, kept)
+    draft = Draft(model, settings, steps, warnings, dialect, dynamic_inputs, audience, kept=kept)
+    plan = declared(draft)
     if VLLM in audience.everyone:
         merged = (step.source for step in plan.steps if step.shares_scale)
         plan.warnings += metadata.summary(unshared_scales(merged))
@@ -183,23 +206,22 @@ def plan_dequantize(model: Model, element: DType | None) -> Plan:
     return Plan(model, settings, steps, documents, warnings, omitted=omitted)
 
 
-def _declared(
-    plan: Plan,
-    dialect: Dialect,
-    dynamic_inputs: bool,
-    audience: Audience,
-    kept: Set[str] = frozenset(),
-) -> Plan:
-    """Completes a plan with its config, and with the loaders' verdict on the whole.
-
-    The modules in `kept` have dynamic inputs in the source, and keep them.
-    """
-    model, targets = plan.model, [step.target for step in plan.steps]
+def declared(draft: Draft) -> Plan:
+    """Completes a plan with its config, and with the loaders' verdict on the whole."""
+    model, dialect, audience = draft.model, draft.dialect, draft.audience
+    dynamic_inputs, kept = draft.dynamic_inputs, draft.kept
+    plan = Plan(model, draft.settings, [*draft.steps], {}, [*draft.warnings])
+    if draft.fp8_cache:
+        written = {step.target.name for step in plan.steps}
+        plan.omitted = [
+            s.weight.name for s in kv_cache.scales(model) if s.weight.name not in written
+        ]
+    targets = [step.target for step in plan.steps if not step.is_new]
     global_scales, made_for = _global_scales(plan.steps), libraries.arranged_for(model)
 
     def declare(required: Set[str]) -> tuple[dict[str, Json], Description, list[str]]:
         notes: list[str] = []
-        documents = _documents(model, dialect, targets, dynamic_inputs, required | kept, notes)
+        documents = _documents(draft, required | kept, notes)
         config = documents[CONFIG]["quantization_config"]
         result = Description(
             model.architecture, dialect, targets, config, dynamic_inputs, global_scales, made_for
@@ -218,6 +240,13 @@ def _declared(
         plan.warnings.append(
             f"{title} will quantize the activations of {len(required):,} layers too, such as "
             f"{module}, as it has no weight-only form of them; --for transformers declares none"
+        )
+    if static := [
+        w.module for w in others if w.format == FP8 and draft.is_calibrated and w.input_scale
+    ]:
+        plan.warnings.append(
+            f"servers will quantize the activations of {len(static):,} FP8 layers too, such as "
+            f"{static[0]}, as the {dialect.name} dialect has no weight-only form of them"
         )
     reasons = {step.target.name: step.reason for step in plan.steps}
     plan.loads_in = audience.judge(result, reasons, plan.warnings)
@@ -284,39 +313,43 @@ def _target(
     return dialect.store(weight, format, input_scale=input_scale)
 
 
-def _documents(
-    model: Model,
-    dialect: Dialect,
-    targets: Sequence[Weight],
-    dynamic_inputs: bool,
-    required_inputs: Set[str],
-    warnings: list[str],
-) -> dict[str, Json]:
+def _documents(draft: Draft, required_inputs: Set[str], warnings: list[str]) -> dict[str, Json]:
+    model, dialect, dynamic_inputs = draft.model, draft.dialect, draft.dynamic_inputs
+    targets = [step.target for step in draft.steps if not step.is_new]
     if dynamic_inputs:
-        _require_dynamic_inputs(targets, dialect)
+        _require_dynamic_inputs(targets, dialect, is_calibrated=draft.is_calibrated)
     roles = {w.module: model.architecture.role(w.name) for w in targets if not w.format}
     contents = Contents(
         model.architecture,
         {weight.module: weight.format for weight in targets if weight.format},
         [module for module, role in roles.items() if role is not Role.OTHER],
         dynamic_inputs,
-        {weight.format for weight in targets if weight.format and weight.input_scale},
+        {weight.module for weight in targets if weight.format and weight.input_scale},
         required_inputs,
         [module for module, role in roles.items() if role is Role.STACKED],
     )
     quantization = dialect.config(with_loading_hints(contents))
     side_files = dialect.side_files(contents)
-    warnings += kv_cache.declare(model, dialect, quantization, side_files)
+    if draft.fp8_cache:
+        kv_cache.declare_fp8(dialect, quantization, side_files)
+    else:
+        warnings += kv_cache.declare(model, dialect, quantization, side_files)
     return {**side_files, **model.source.configs(quantization)}
 
 
-def _require_dynamic_inputs(targets: Sequence[Weight], dialect: Dialect) -> None:
+def _require_dynamic_inputs(
+    targets: Sequence[Weight], dialect: Dialect, *, is_calibrated: bool
+) -> None:
     for weight in targets:
         format = weight.format
-        if format and (format == NVFP4 or dialect.stacks_experts) and not weight.input_scale:
+        if format == NVFP4 and not (weight.input_scale or is_calibrated):
+            raise CheckpointError(
+                f"nvfp4 in the {dialect.name} dialect has no dynamic activations without "
+                "calibration data for their global scale; `ferrule quantize --calibrate` finds it"
+            )
+        if format and dialect.stacks_experts:
             raise CheckpointError(
                 f"{format.name} in the {dialect.name} dialect has no dynamic activations"
-                + (": their global scale needs calibration data" if format == NVFP4 else "")
             )
         if format and not dialect.fits_dynamic_inputs(weight.columns, format):
             raise CheckpointError(

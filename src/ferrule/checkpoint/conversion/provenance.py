@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections import Counter
 
 from ferrule.checkpoint.conversion.plan import Plan
 from ferrule.checkpoint.files import card
+from ferrule.checkpoint.files.history import jobs_of
 from ferrule.checkpoint.files.json_io import Json
 from ferrule.checkpoint.files.source import Source
 from ferrule.core.version import VERSION
 
-#: In a header's metadata, a JSON list with an object for each job, the oldest first.
-KEY = "ferrule"
 # Where huggingface_hub keeps a revision, whether the user gave its id or its path.
 _SNAPSHOT = re.compile(r".*/models--([\w.-]+?)--([\w.-]+)/snapshots/([0-9a-f]{40})", re.ASCII)
 _VERBS = {"quantize": "quantized", "convert": "converted", "dequantize": "dequantized"}
@@ -34,13 +32,13 @@ def history(plan: Plan) -> list[Json]:
 
 
 def _earlier(source: Source) -> list[Json]:
-    """Another tool may have put anything under the key, and that is no reason to fail."""
+    """A history that no card can be written from is another tool's."""
+    jobs = jobs_of(source)
     try:
-        jobs = json.loads(source.shards[0].metadata.get(KEY, "[]"))
         _section(jobs)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return []
-    return list(jobs)
+    return jobs
 
 
 def model_card(original: bytes, jobs: list[Json]) -> bytes:
@@ -70,4 +68,16 @@ def _sentence(job: Json) -> str:
     if not job["formats"]:
         return f"{text}."
     counts = ", ".join(f"{count} in {name}" for name, count in job["formats"].items())
-    return f"{text}, to the `{job['dialect']}` dialect. Quantized weights: {counts}."
+    text = f"{text}, to the `{job['dialect']}` dialect. Quantized weights: {counts}."
+    return f"{text} {_calibration(job)}" if job.get("calibrated") else text
+
+
+def _calibration(job: Json) -> str:
+    tokens = f"{job['calibration_tokens']:,} tokens"
+    if digest := job.get("calibration_text"):
+        text = f"It was calibrated on up to {tokens} of a text with the digest `{digest}`"
+    else:
+        text = f"It was calibrated on {tokens} that the model wrote itself"
+    if job.get("bits"):
+        text += f", within a budget of {job['bits']:g} bits for each weight"
+    return text + (", and has scales for an FP8 KV cache." if job.get("kv_cache") else ".")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ferrule.checkpoint.conversion.audience import Audience
@@ -41,7 +41,7 @@ def for_recipe(
     """Of the patterns in `formats_for` that match a weight, the last one counts."""
     ignored = ignored_names(model, ignore, warnings)
     matches = {p: _matching(model, "--recipe-for", p, warnings) for p in formats_for}
-    singled_out = {name: own for p, own in formats_for.items() for name in matches[p]}
+    own_formats = {name: own for p, own in formats_for.items() for name in matches[p]}
 
     def decide(weight: Weight, asked: Format) -> Decision:
         if weight.name in ignored:
@@ -56,13 +56,17 @@ def for_recipe(
             chosen = None
         return Decision(weight if chosen else model.weights[weight.name], chosen, reason, asked)
 
-    decisions = [decide(w, singled_out.get(w.name, format)) for w in model.weights.values()]
+    decisions = [decide(w, own_formats.get(w.name, format)) for w in model.weights.values()]
     decisions = _keep_together(decisions, format, audience, warnings)
     decisions = _spare_negligible(model, dialect, decisions, format, audience)
     _require_some(model, decisions, f"can be quantized to {format.name}")
     warnings += _idle_patterns(matches, decisions)
     warnings += _surprises(decisions)
     return decisions
+
+
+def singled_out(model: Model, patterns: Iterable[str]) -> set[str]:
+    return {name for p in patterns for name in _matching(model, "--recipe-for", p, [])}
 
 
 def ignored_names(model: Model, patterns: Sequence[str], warnings: list[str]) -> set[str]:

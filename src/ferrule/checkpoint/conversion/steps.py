@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -54,6 +54,12 @@ class Step:
     reason: str = ""
     #: Whether a server keeps one FP8 scale for this weight and those that it is fused with.
     shares_scale: bool = False
+    #: Where calibration has put the target's codes and scales.
+    calibrated: Weight | None = None
+    #: What calibration found for the target's input scale, as float32[1].
+    input_scale: Array | None = field(default=None, compare=False)
+    #: Whether the source is a value in memory, which the source's files do not have.
+    is_new: bool = False
 
     @property
     def is_copy(self) -> bool:
@@ -72,7 +78,7 @@ class Step:
     def amax_group(self, tile: Tile) -> str | None:
         """A name for all whose amax the tile's scales depend on, if that is more than the tile."""
         format = self.target.format
-        if format is None or (self.keeps_codes and self.source.format != MXFP4):
+        if format is None or self.calibrated or (self.keeps_codes and self.source.format != MXFP4):
             return None
         if format.has_tensor_scale or self.shares_scale:
             return fused_group(self.target.module)
@@ -105,11 +111,15 @@ def writing_tasks(step: Step, amaxes: Mapping[str, float]) -> Iterator[Task[Erro
             work = partial(_copy_tile, step, tile)
         elif target.format is None:
             work = partial(_dequantize, step, tile)
+        elif step.calibrated:
+            work = partial(_copy_calibrated, step, tile)
         else:
             function = _convert if step.converts else _quantize
             work = partial(function, step, tile, amaxes[name] if name else None)
         yield Task(source.name, tile.elements, work)
-    if source.input_scale and target.input_scale:
+    if step.input_scale is not None:
+        yield Task(source.name, 0, partial(_write_input_scale, target, step.input_scale))
+    elif source.input_scale and target.input_scale:
         yield Task(source.name, 0, partial(_carry_input_scale, source, target))
 
 
@@ -149,6 +159,12 @@ def _dequantize(step: Step, tile: Tile, buffers: Buffers) -> ErrorStats:
 def _quantize(step: Step, tile: Tile, amax: float | None, buffers: Buffers) -> ErrorStats:
     values = read_values(step.source, tile, buffers)
     return _store(step, tile, values, _quantized(step, values, amax), buffers)
+
+
+def _copy_calibrated(step: Step, tile: Tile, buffers: Buffers) -> ErrorStats:
+    assert step.calibrated is not None
+    q = read_quantized(step.calibrated, tile, buffers, "calibrated")
+    return _store(step, tile, read_values(step.source, tile, buffers), q, buffers)
 
 
 def _quantized(step: Step, values: RawArray, amax: float | None) -> Quantized:
@@ -226,10 +242,15 @@ def _store(step: Step, tile: Tile, values: RawArray, q: Quantized, buffers: Buff
 
 
 def _carry_input_scale(source: Weight, target: Weight, buffers: Buffers) -> ErrorStats:
-    assert source.input_scale and target.input_scale
+    assert source.input_scale
     scale = tiles.read_number(source.input_scale, source.within.matrix if source.within else 0)
     if source.input_divides != target.input_divides:
         scale = _reciprocal(scale, source)
+    return _write_input_scale(target, scale, buffers)
+
+
+def _write_input_scale(target: Weight, scale: Array, buffers: Buffers) -> ErrorStats:
+    assert target.input_scale
     write_from(target.input_scale, 0, scale)
     return ErrorStats()
 

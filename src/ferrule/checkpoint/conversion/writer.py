@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import json
@@ -17,6 +18,7 @@ from ferrule.checkpoint.conversion import provenance
 from ferrule.checkpoint.conversion.plan import Plan
 from ferrule.checkpoint.conversion.steps import Step, amax_tasks, writing_tasks
 from ferrule.checkpoint.files.card import CARD
+from ferrule.checkpoint.files.history import KEY
 from ferrule.checkpoint.files.io import copy, reporting
 from ferrule.checkpoint.files.json_io import Json, encode_object
 from ferrule.checkpoint.files.safetensors import Shard, lay_out
@@ -71,36 +73,54 @@ class Writer:
         self.resumed = 0
         self.warnings: list[str] = []
 
-    def run(self) -> None:
-        coordinator, staging = self._coordinator, self._staging
+    @property
+    def job(self) -> str:
+        """The same for runs that may go on from each other's work."""
         source = self._plan.model.source
-        facts = {
+        stamps = [source.stamps[shard.path] for shard in source.shards]
+        return _digest(self._facts, self._plan.documents, stamps, self._history)
+
+    @functools.cached_property
+    def _facts(self) -> Json:
+        return {
             **self._plan.settings,
             "version of Ferrule": VERSION,
-            "name of the destination": staging.destination.name,
-            "source's tensors": source.digest(),
+            "name of the destination": self._staging.destination.name,
+            "source's tensors": self._plan.model.source.digest(),
         }
-        coordinator.agree(facts)
-        names = file_names(self._plan)
-        stamps = [source.stamps[shard.path] for shard in source.shards]
-        job = _digest(facts, self._plan.documents, stamps, self._history)
-        with staging.held(job, names) if coordinator.rank == 0 else contextlib.nullcontext():
-            token, records = coordinator.gather(self._prepare() if coordinator.rank == 0 else None)[
-                0
-            ]
-            if not (staging.root / token).exists():
-                raise CheckpointError(
-                    f"{staging.label} must be one folder for all ranks, on a shared file system",
-                    code=Code.FAILED_PRECONDITION,
-                )
-            for outputs in _rounds(self._unfinished(records), len(coordinator.machines)):
-                self._write(outputs, token)
-            if coordinator.rank == 0:
-                self._write_other_files()
-            source.require_unchanged(self._plan.companions)
-            coordinator.gather("every file is finished")
-            warnings = staging.publish(names) if coordinator.rank == 0 else []
-        self.warnings = coordinator.gather(warnings)[0]
+
+    def run(self) -> None:
+        coordinator, names = self._coordinator, file_names(self._plan)
+        coordinator.agree(self._facts)
+        leads = coordinator.rank == 0
+        with self._staging.held(self.job, names) if leads else contextlib.nullcontext():
+            self._write_all()
+        self._finish()
+
+    def write(self) -> None:
+        """`run`, for a caller that holds the staging folder."""
+        self._write_all()
+        self._finish()
+
+    def _write_all(self) -> None:
+        plan, coordinator, staging = self._plan, self._coordinator, self._staging
+        leads = coordinator.rank == 0
+        token, records = coordinator.gather(self._prepare() if leads else None)[0]
+        if not (staging.root / token).exists():
+            raise CheckpointError(
+                f"{staging.label} must be one folder for all ranks, on a shared file system",
+                code=Code.FAILED_PRECONDITION,
+            )
+        for outputs in _rounds(self._unfinished(records), len(coordinator.machines)):
+            self._write(outputs, token)
+        if leads:
+            self._write_other_files()
+        plan.model.source.require_unchanged(plan.companions)
+        coordinator.gather("every file is finished")
+        self.warnings = staging.publish(file_names(plan)) if leads else []
+
+    def _finish(self) -> None:
+        self.warnings = self._coordinator.gather(self.warnings)[0]
         self._workers.advance(sum(output.elements for output in self._outputs))
 
     def _prepare(self) -> tuple[str, list[object]]:
@@ -195,7 +215,7 @@ def _outputs(plan: Plan, history: str) -> list[_Output]:
     outputs = []
     for number, shard in enumerate(shards, 1):
         metadata = {key: text for key, text in shard.metadata.items() if key not in _STALE_METADATA}
-        metadata[provenance.KEY] = history
+        metadata[KEY] = history
         name = shard_name(number, len(shards))
         outputs.append(_Output(name, steps[shard.path], {"format": "pt", **metadata}))
     return outputs

@@ -50,8 +50,8 @@ class Contents:
     quantized: Mapping[str, Format]  # By module.
     dense: Sequence[str]  # Modules with a matrix that is not quantized.
     dynamic_inputs: bool
-    #: The formats whose modules all have a calibrated scale for their inputs.
-    calibrated_inputs: Set[Format]
+    #: The modules that have a calibrated scale for their inputs.
+    calibrated_inputs: Set[str]
     #: Modules that get dynamic inputs unasked, because a loader needs them.
     required_inputs: Set[str] = frozenset()
     #: Those of `dense` that are stacks of experts.
@@ -72,6 +72,10 @@ class Dialect(abc.ABC):
     divides = False
     #: Whether one checkpoint may hold several formats.
     mixes_formats = False
+    #: The FP8 format that a calibrated job can give to some weights of a four-bit model.
+    wider: Format | None = None
+    #: Whether its config can declare the scales of an FP8 KV cache.
+    holds_cache_scales = False
     #: Whether it stores experts stacked and transposed, and nothing else.
     stacks_experts = False
     #: Whether its loaders quantize activations whatever the config says.
@@ -123,6 +127,10 @@ class Dialect(abc.ABC):
 
     def fits_dynamic_inputs(self, columns: int, format: Format) -> bool:
         return True
+
+    def needs_input_scale(self, format: Format) -> bool:
+        """Whether it has a weight in `format` only together with a calibrated input scale."""
+        return False
 
     def store(self, weight: Weight, format: Format, *, input_scale: bool) -> Weight:
         """The tensors that will hold `weight`."""

@@ -58,6 +58,8 @@ class CompressedTensors(Dialect):
     spellings = (_PACKED, _PLAIN, Suffixes("", ".qscale_weight"))
     divides = True
     mixes_formats = True
+    wider = FP8_CHANNEL
+    holds_cache_scales = True
     scalar_shape = (1,)
 
     def suffixes(self, format: Format) -> Suffixes:
@@ -164,8 +166,8 @@ def _stack_patterns(contents: Contents) -> list[str]:
 
 def _scheme(module: str, format: Format, contents: Contents) -> _Scheme:
     if format == NVFP4:
-        return _Scheme(format, "tensor_group" if NVFP4 in contents.calibrated_inputs else None)
-    if format in contents.calibrated_inputs:
+        return _Scheme(format, "tensor_group" if module in contents.calibrated_inputs else None)
+    if module in contents.calibrated_inputs:
         return _Scheme(format, "tensor", has_static_inputs=True)
     if not contents.dynamic_inputs and module not in contents.required_inputs:
         return _Scheme(format, None)

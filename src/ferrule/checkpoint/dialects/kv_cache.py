@@ -14,7 +14,9 @@ from ferrule.checkpoint.dialects.model import Model
 from ferrule.checkpoint.dialects.modelopt import ModelOpt
 from ferrule.checkpoint.files.companions import MODELOPT_CONFIG
 from ferrule.checkpoint.files.json_io import Json
+from ferrule.checkpoint.model.families import Role
 from ferrule.checkpoint.model.weight import Weight
+from ferrule.core.errors import CheckpointError, Code
 
 # On the attention module, on one of its projections as in ModelOpt, or as Mistral names it.
 _SCALE = re.compile(
@@ -24,6 +26,18 @@ _SCALE = re.compile(
 # With these, a scale alone does not say what the cache holds.
 _OFFSETS = (".k_bias", ".v_bias", ".k_zero_point", ".v_zero_point")
 _FP8 = {"num_bits": 8, "type": "float", "dynamic": False}
+
+# A layer's projection of keys, in an attention module under whose name vLLM looks for scales.
+_KEYS = re.compile(
+    r"(?P<attention>.*\.(?P<layer>\d{1,9})\.(self_attn|self_attention|attention|mixer))"
+    r"\.(k_proj|qkv_proj|query_key_value|W_pack|wqkv)\.weight"
+)
+
+
+class Attention(NamedTuple):
+    module: str
+    layer: int
+    keys: Weight
 
 
 class CacheScale(NamedTuple):
@@ -65,12 +79,49 @@ def renamed(weight: Weight, model: Model, dialect: Dialect) -> Weight:
     match = weight.count == 1 and _SCALE.fullmatch(weight.name)
     if not match or match["tail"] != "_scale" or model.dialect in (None, dialect):
         return weight
-    module, kind = match["attention"], match["kind"]
-    projection = f"{module}.{kind}_proj"
+    name = scale_name(model, dialect, match["attention"], match["kind"])
+    return replace(weight, data=replace(weight.data, name=name, shape=dialect.scalar_shape))
+
+
+def scale_name(model: Model, dialect: Dialect, attention: str, kind: str) -> str:
+    projection = f"{attention}.{kind}_proj"
     if isinstance(dialect, ModelOpt) and kind != "q" and f"{projection}.weight" in model.weights:
-        module = projection
-    data = replace(weight.data, name=f"{module}.{kind}_scale", shape=dialect.scalar_shape)
-    return replace(weight, data=data)
+        return f"{projection}.{kind}_scale"
+    return f"{attention}.{kind}_scale"
+
+
+def attention_layers(model: Model) -> list[Attention]:
+    """Those of the text model, which have a KV cache."""
+    matches = filter(None, map(_KEYS.fullmatch, model.weights))
+    return [
+        Attention(match["attention"], int(match["layer"]), model.weights[match[0]])
+        for match in matches
+        if model.architecture.role(match[0]) is not Role.TOWER and not model.is_draft(match[0])
+    ]
+
+
+def require_calibratable(model: Model, dialect: Dialect) -> None:
+    """Refuses a model whose cache in a server would get other scales than its own."""
+    config = model.source.config
+    text = config.get("text_config")
+    config = text if isinstance(text, dict) else config
+    layers = [attention.layer for attention in attention_layers(model)]
+    if not dialect.holds_cache_scales:
+        problem = f"the {dialect.name} dialect cannot declare them"
+    elif config.get("kv_lora_rank"):
+        problem = "it has latent attention, of which servers cache no keys and values"
+    elif config.get("num_kv_shared_layers"):
+        problem = "some of its layers read another layer's cache"
+    elif not layers:
+        problem = "it has no attention layers under names for which servers load scales"
+    elif len({*layers}) < len(layers):
+        problem = "it has several attention layers with one number"
+    else:
+        return
+    raise CheckpointError(
+        f"--kv-cache cannot make scales for {model.source.label}: {problem}",
+        code=Code.UNIMPLEMENTED,
+    )
 
 
 def named_like(original: Model, model: Model) -> Model:
@@ -97,14 +148,19 @@ def declare(model: Model, dialect: Dialect, config: Json, side_files: dict[str, 
         return []
     if dialect is model.dialect and dialect.name == DEFAULT_DIALECT:
         config["kv_cache_scheme"] = scheme
-    elif _is_plain_fp8(model) and dialect.name == DEFAULT_DIALECT:
-        config["kv_cache_scheme"] = {**_FP8, "strategy": "tensor", "symmetric": True}
-    elif _is_plain_fp8(model) and isinstance(dialect, ModelOpt):
-        config["kv_cache_scheme"] = dict(_FP8)
-        side_files[MODELOPT_CONFIG]["quantization"]["kv_cache_quant_algo"] = "FP8"
+    elif _is_plain_fp8(model) and dialect.holds_cache_scales:
+        declare_fp8(dialect, config, side_files)
     else:
         return ["the KV cache's scales are copied, but the new config does not use them"]
     return []
+
+
+def declare_fp8(dialect: Dialect, config: Json, side_files: dict[str, Json]) -> None:
+    if isinstance(dialect, ModelOpt):
+        config["kv_cache_scheme"] = dict(_FP8)
+        side_files[MODELOPT_CONFIG]["quantization"]["kv_cache_quant_algo"] = "FP8"
+    else:
+        config["kv_cache_scheme"] = {**_FP8, "strategy": "tensor", "symmetric": True}
 
 
 def _scheme(model: Model) -> object:

@@ -21,10 +21,21 @@ from ferrule.checkpoint.files.json_io import Json
 from ferrule.checkpoint.files.safetensors import TensorInfo
 from ferrule.checkpoint.files.source import Source
 from ferrule.checkpoint.findings import UnreadableError
+from ferrule.checkpoint.model.families import expert_layer, is_expert
 from ferrule.checkpoint.model.weight import Packing
 from ferrule.core.dtypes import UINT8
 from ferrule.core.errors import CheckpointError, Code
-from ferrule.quant.formats import E4M3, E8M0, FP8, FP8_BLOCK, FP8_CHANNEL, MXFP4, MXFP8, NVFP4
+from ferrule.quant.formats import (
+    E4M3,
+    E8M0,
+    FP8,
+    FP8_BLOCK,
+    FP8_CHANNEL,
+    MXFP4,
+    MXFP8,
+    NVFP4,
+    Format,
+)
 from ferrule.quant.storage import SWIZZLE_TILE
 
 _BLOCKS = [FP8_BLOCK, FP8_BLOCK._replace(scale=E8M0)]
@@ -50,6 +61,8 @@ _TRANSPOSING_FAMILIES = (None, "gpt_oss", "llama4", "llama4_text")
 class ModelOpt(Dialect):
     name = "modelopt"
     writes = (NVFP4,)
+    wider = FP8
+    holds_cache_scales = True
     spellings = (
         Suffixes("", "_scale", "_scale_2", "input_scale"),
         Suffixes("", "_weight_scale", "_weight_scale_2"),  # Stacked experts.
@@ -59,6 +72,13 @@ class ModelOpt(Dialect):
 
     def recognizes(self, tensor: TensorInfo) -> bool:
         return tensor.name.endswith(("weight_scale_2", "_proj_weight_scale"))
+
+    def needs_input_scale(self, format: Format) -> bool:
+        return format == FP8
+
+    def has_quantized_inputs(self, config: Json) -> Callable[[str], bool]:
+        algorithm = algorithms(config)
+        return lambda module: algorithm(module) not in WEIGHT_ONLY
 
     def settings(self, source: Source) -> Json:
         config = source.quantization or source.header_object("quantization_config")
@@ -195,9 +215,20 @@ def _is_transposed(data: TensorInfo, scale: TensorInfo, family: object) -> bool:
 
 
 def _algorithm(contents: Contents) -> Json:
-    # Plain NVFP4 quantizes activations too, and needs an input_scale for every module.
-    name = "NVFP4" if NVFP4 in contents.calibrated_inputs else "W4A16_NVFP4"
-    return {"quant_algo": name, "group_size": 16}
+    def entry(module: str, format: Format) -> Json:
+        if format == FP8:
+            return {"quant_algo": "FP8"}
+        # Plain NVFP4 quantizes activations too, and needs an input_scale.
+        name = "NVFP4" if module in contents.calibrated_inputs else "W4A16_NVFP4"
+        return {"quant_algo": name, "group_size": 16}
+
+    layers = {module: entry(module, format) for module, format in contents.quantized.items()}
+    first, *others = layers.values()
+    if all(other == first for other in others):
+        return first
+    # ModelOpt lists a layer's experts by their parent.
+    listed = {expert_layer(m) if is_expert(m) else m: entry for m, entry in layers.items()}
+    return {"quant_algo": _MIXED, "quantized_layers": listed}
 
 
 def _excluded(contents: Contents) -> list[str]:

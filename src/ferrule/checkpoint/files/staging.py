@@ -36,6 +36,8 @@ class Staging:
             self.root = _root_of(self.destination)
             self._swap = Swap(self.root, self.destination)
             self.folder = self._swap.new
+            #: A folder for work other than shards, which is kept and dropped as they are.
+            self.store = self.root / "store"
             self._require_apart()
             self._require_available()
 
@@ -61,6 +63,8 @@ class Staging:
             except BaseException as error:
                 self._abandon(error)
                 raise
+            with contextlib.suppress(OSError):
+                (self.root / "job").unlink()
             shutil.rmtree(self.root, ignore_errors=True)
 
     def require_space(self, size: int) -> None:
@@ -73,6 +77,11 @@ class Staging:
                 f"and {free / 1e6:,.1f} MB are free",
                 code=Code.RESOURCE_EXHAUSTED,
             )
+
+    def kept_bytes(self) -> int:
+        """What an interrupted run has written already."""
+        with reporting("read", self.root):
+            return sum(p.stat().st_size for p in (*self.store.glob("*"), *self.folder.glob("*")))
 
     def finished(self, name: str) -> Any:
         """What was recorded with the shard `name`, or None unless it is finished and untouched."""
@@ -154,6 +163,8 @@ class Staging:
     def _resume(self, job: str) -> None:
         record = self.root / "job"
         is_same = record.exists() and record.read_bytes() == job.encode()
+        if not is_same:  # Half of a store must never pass for the earlier job's whole one.
+            record.unlink(missing_ok=True)
         self._tidy(keep_shards=is_same)
         self.folder.mkdir(exist_ok=True)
         if not is_same:
@@ -165,18 +176,23 @@ class Staging:
         names = [path.name for path in shards if self.finished(path.name) is not None]
         kept = {self.root / name for name in ("lock", "job", "result")}
         kept |= {path for n in names for path in (self.folder / n, self.root / f"{n}.json")}
+        has_store = keep_shards and not self.store.is_symlink() and any(self.store.glob("*"))
+        if has_store:
+            kept.add(self.store)
         for path in {*self.root.glob("*"), *self.folder.glob("*")} - kept:
             if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)
             else:
                 path.unlink()
-        return bool(names)
+        return bool(names) or has_store
 
     def _abandon(self, error: BaseException) -> None:
         may_resume = not isinstance(error, Error) or error.code in _PASSING
         # Nothing is removed unless the old checkpoint is back in its place, or wholly replaced.
         with contextlib.suppress(OSError, CheckpointError):
             self._swap.settle()
+            if not may_resume:
+                (self.root / "job").unlink(missing_ok=True)
             if not self._tidy(keep_shards=may_resume):
                 shutil.rmtree(self.root)
 

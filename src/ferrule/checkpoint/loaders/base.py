@@ -99,6 +99,10 @@ class Loader:
         """The format to try where `format` has a limitation. None leaves `weight` unquantized."""
         return None
 
+    def shared_format(self, architecture: Architecture, module: str) -> str:
+        """A name for the modules of several layers that it reads in one format, if it is one."""
+        return ""
+
     def needs_dynamic_inputs(self, dialect: Dialect, module: str, format: Format) -> bool:
         """Whether it loads `module` only if the config has its activations quantized."""
         return False

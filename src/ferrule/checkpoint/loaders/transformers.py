@@ -77,6 +77,9 @@ class Transformers(Loader):
             return MXFP4
         return format if format == FP8 else FP8_CHANNEL
 
+    def shared_format(self, architecture: Architecture, module: str) -> str:
+        return "experts" if _is_merged(architecture, module) else ""
+
     def cautions(self, checkpoint: Description) -> Iterator[str]:
         if not (checkpoint.asks_for_inputs and isinstance(checkpoint.dialect, CompressedTensors)):
             return

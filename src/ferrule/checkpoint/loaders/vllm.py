@@ -15,10 +15,10 @@ from ferrule.checkpoint.model import stacks
 from ferrule.checkpoint.model.families import (
     Architecture,
     Role,
-    expert_layer,
     fused_group,
     is_expert,
     is_followed_when_fused,
+    loading_unit,
     stack_layer,
 )
 from ferrule.checkpoint.model.weight import Weight
@@ -87,7 +87,9 @@ class Vllm(Loader):
 
     def _undeclared_inputs(self, checkpoint: Description) -> Iterator[Limitation]:
         declared = input_strategies(checkpoint.config)
-        for weight in {_unit(weight): weight for weight in checkpoint.weights}.values():
+        for weight in {
+            loading_unit(weight.module): weight for weight in checkpoint.weights
+        }.values():
             format, module = weight.format, weight.module
             if not (format and self.needs_dynamic_inputs(checkpoint.dialect, module, format)):
                 continue
@@ -101,12 +103,6 @@ class Vllm(Loader):
                 continue
             remedy = "`ferrule convert --dialect compressed-tensors --for vllm` declares them"
             yield Limitation(reason, remedy=remedy, tensor=weight.name)
-
-
-def _unit(weight: Weight) -> str:
-    """A name for all the weights that vLLM loads with one scheme."""
-    module = weight.module
-    return expert_layer(module) if is_expert(module) else fused_group(module)
 
 
 def _partial_blocks(weight: Weight, format: Format) -> Limitation | None:
@@ -132,7 +128,7 @@ def _unlike_siblings(checkpoint: Description) -> Iterator[Limitation]:
     for weight in checkpoint.weights:
         if len(weight.shape) != 2:
             continue
-        first = firsts.setdefault(_unit(weight), weight)
+        first = firsts.setdefault(loading_unit(weight.module), weight)
         if first.format != weight.format:
             yield Limitation(
                 f"it is {weight.storage}, and vLLM fuses it with {first.name}, "

@@ -156,6 +156,11 @@ def fused_group(module: str) -> str:
     return parent + dot + _FUSED_NAMES.get(leaf, leaf)
 
 
+def loading_unit(module: str) -> str:
+    """A name for all the modules that a server loads with one scheme."""
+    return expert_layer(module) if is_expert(module) else fused_group(module)
+
+
 def is_followed_when_fused(module: str) -> bool:
     """Whether a server puts the rows of a sibling after this module's."""
     return module.rpartition(".")[2] in _FOLLOWED
