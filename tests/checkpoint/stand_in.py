@@ -72,7 +72,7 @@ class StandIn:
         for number, group in enumerate(groups.values()):
             self.before_group(number)
             progress(number, len(groups))
-            if any(store.weight(step.source.name) is None for step in group):
+            if not all(store.has_weight(step.source.name) for step in group):
                 self._calibrate(group, store)
         return reasons
 

@@ -56,6 +56,18 @@ def resolve(
     return wanted, config.get_text_config() if is_text_only else config
 
 
+def causal(source: Source, trust_remote_code: bool) -> tuple[type[PreTrainedModel], Any]:
+    """As `resolve`, for a model that must predict the next token of a text."""
+    config, _ = read_config(source, {"trust_remote_code": trust_remote_code})
+    cls, config = resolve(config, None, trust_remote_code)
+    if not cls.can_generate() or config.is_encoder_decoder:
+        raise CheckpointError(
+            f"{source.label} is a {cls.__name__}, which is no causal language model",
+            code=Code.FAILED_PRECONDITION,
+        )
+    return cls, config
+
+
 def _default(config: PreTrainedConfig, trust_remote_code: bool | None) -> Any:
     names = config.architectures or ()
     own = next(

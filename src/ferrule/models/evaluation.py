@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from transformers.utils import logging
 
-from ferrule.checkpoint.conversion import provenance
 from ferrule.checkpoint.dialects.model import Model
+from ferrule.checkpoint.files.history import jobs_of
 from ferrule.checkpoint.files.json_io import Json
 from ferrule.checkpoint.files.source import Location, Source
 from ferrule.core.errors import CheckpointError, Code, Error
@@ -85,7 +85,7 @@ def evaluate(
     stored, stored_original = Model.readable(source), Model.readable(against)
     ours, theirs = stored.source, stored_original.source
     # Any job counts, as a calibrated checkpoint may have been converted since.
-    if digest and digest in ours.shards[0].metadata.get(provenance.KEY, ""):
+    if digest and any(job.get("calibration_text") == digest for job in jobs_of(ours)):
         raise Error(
             f"{ours.label} was calibrated on {text_file}, which would flatter it; give another "
             "text, or none",
@@ -171,10 +171,7 @@ def _shared_config(ours: Source, theirs: Source, trust_remote_code: bool) -> Any
 
 
 def _skeleton(source: Source, trust_remote_code: bool) -> Any:
-    config, _ = classes.read_config(source, {"trust_remote_code": trust_remote_code})
-    cls, config = classes.resolve(config, None, trust_remote_code)
-    if not cls.can_generate() or config.is_encoder_decoder:
-        raise _refusal(f"{source.label} is a {cls.__name__}, which is no causal language model")
+    cls, config = classes.causal(source, trust_remote_code)
     with torch.device("meta"):
         return cls(copy.deepcopy(config))
 
@@ -194,9 +191,7 @@ def _read(path: Location, tokenizer: Any, tokens: int, length: int, config: Any)
     windows = text.read(path, tokenizer, tokens, length)
     if len(windows) == 1 and windows.shape[1] >= 8:
         windows = text.read(path, tokenizer, tokens, windows.shape[1] // 2)
-    largest, size = int(windows.max()), config.get_text_config().vocab_size
-    if largest >= size:
-        raise _refusal(f"{path} has token {largest}, but the model knows only {size} tokens")
+    text.require_known(windows, config, path)
     return windows
 
 

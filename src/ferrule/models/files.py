@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,8 +30,11 @@ _MLX_GATE = "switch_mlp.gate_proj.weight"
 
 
 class Files:
-    def __init__(self, model: Model, *, quantizes_inputs: bool) -> None:
-        self._model = model
+    def __init__(
+        self, model: Model, *, quantizes_inputs: bool, deferred: Container[str] = ()
+    ) -> None:
+        """The plain weights in `deferred` get placeholders, as the quantized ones do."""
+        self._model, self._deferred = model, deferred
         self._declared = declared_inputs(model) if quantizes_inputs else lambda weight: None
         self.originals: list[Original[Weight]] = []
 
@@ -45,13 +48,13 @@ class Files:
         state: dict[str, Any] = {}
         skipped = {*kv_cache.scale_names(self._model)}
         for name, weight in self._model.weights.items():
-            if weight.format is None:
+            if weight.format is None and name not in self._deferred:
                 if name not in skipped:
                     state[name] = _Unread(weight)
                 continue
             if len(weight.shape) > 3:
                 raise CheckpointError(f"{name} is quantized, and has more than three axes")
-            original = Original(name, weight.shape, weight, functools.partial(_values, weight))
+            original = Original(name, weight.shape, weight, functools.partial(matrix_values, weight))
             self.originals.append(original)
             state[name] = Placeholder(Assembly.of(original, transposed=weight.transposed), dtype)
         layout = stacks.layout_of(self._model.architecture)
@@ -121,7 +124,7 @@ def _has_input_scale(weight: Weight) -> bool:
     return scale is not None and scale.count in (1, weight.matrices) and is_sound(scale)
 
 
-def _values(weight: Weight, matrix: int) -> torch.Tensor:
+def matrix_values(weight: Weight, matrix: int = 0) -> torch.Tensor:
     tile = tiles.Tile(matrix, range(weight.rows), range(weight.columns))
     return _tensor(read_values(weight, tile, Buffers()).to_float32())
 

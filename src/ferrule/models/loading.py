@@ -67,32 +67,31 @@ def load(
     source = open_source(location)
     # Placeholders follow the operations as autograd decomposes them.
     with torch.inference_mode(False), torch.no_grad():
-        loader = _Loader(source, auto_class, quantizes_inputs, options)
+        loader = Loader(source, auto_class, options)
         if recipe is None:
             model = Model.readable(source)
             for note in reading_notes(model):
                 warn(note)
-            return loader.load(model)
+            return loader.load(model, quantizes_inputs=quantizes_inputs)
         # The converter streams, so that the plain model is never in memory.
         with tempfile.TemporaryDirectory(prefix="ferrule-") as scratch:
             report = checkpoint.quantize(location, Path(scratch, "model"), recipe, **quantizing)
             for warning in report.warnings:
                 if not _ABOUT_FILES.match(warning):
                     warn(warning)
-            return loader.load(Model.readable(Path(scratch, "model")))
+            model = Model.readable(Path(scratch, "model"))
+            return loader.load(model, quantizes_inputs=quantizes_inputs)
 
 
 def warn(message: str) -> None:
     warnings.warn(message, stacklevel=4)
 
 
-class _Loader:
+class Loader:
     """Settles the config and the class first, so that their errors come before any long work."""
 
-    def __init__(
-        self, source: Source, auto_class: Any, quantizes_inputs: bool, options: dict[str, Any]
-    ) -> None:
-        self._source, self._quantizes_inputs = source, quantizes_inputs
+    def __init__(self, source: Source, auto_class: Any, options: dict[str, Any]) -> None:
+        self._source = source
         self._may_add_head = auto_class is not None
         self._placement = {key: options.pop(key) for key in devices.OPTIONS if key in options}
         self._returns_info = options.pop("output_loading_info", False)
@@ -108,8 +107,9 @@ class _Loader:
         trusts = options.get("trust_remote_code")
         self._class, self._config = classes.resolve(config, auto_class, trusts)
 
-    def load(self, stored: Model) -> Any:
-        source, files = self._source, Files(stored, quantizes_inputs=self._quantizes_inputs)
+    def assemble(self, files: Files) -> tuple[Any, dict[str, Any]]:
+        """The model with its placeholders still in it, and transformers' account of the loading."""
+        source = self._source
         if (source.folder / GENERATION_CONFIG_NAME).is_file():
             generation = GenerationConfig.from_pretrained(source.folder)
             self._options.setdefault("generation_config", generation)
@@ -122,6 +122,11 @@ class _Loader:
             **self._options,
         )
         self._require_whole(info["missing_keys"], info["unexpected_keys"])
+        return model, info
+
+    def load(self, stored: Model, *, quantizes_inputs: bool) -> Any:
+        source, files = self._source, Files(stored, quantizes_inputs=quantizes_inputs)
+        model, info = self.assemble(files)
         for reason, names in packing.fill(model, files).items():
             warn(f"these weights are expanded, as {reason}: {listed(names)}")
         # Other libraries look for the tokenizer there, and know nothing of `@revision`.

@@ -59,10 +59,10 @@ def fill(model: nn.Module, files: Files) -> dict[str, list[str]]:
     for assembly, reason in reasons.items():
         expanded[reason] += [original.name for original in assembly.originals]
     for module, assemblies in packed.items():
-        kind = _kind_of(module)
+        kind = kind_of(module)
         assert kind is not None
         weights = {name: read(assembly) for name, assembly in assemblies.items()}
-        pack(module, kind, weights, keeps_forward=_extends_forward(module))
+        pack(module, kind, weights, keeps_forward=extends_forward(module))
     return expanded
 
 
@@ -71,23 +71,23 @@ def stored_names(module: nn.Module) -> dict[str, list[list[str]]]:
     return getattr(module, "_stored_names", {})
 
 
-def _kind_of(module: nn.Module) -> type[PackedModule] | None:
+def kind_of(module: nn.Module) -> type[PackedModule] | None:
     for plain, kind in ((nn.Linear, PackedLinear), (nn.Embedding, PackedEmbedding)):
         if isinstance(module, plain):
             is_plain = type(module).forward is plain.forward
             is_known = is_plain or type(module).__name__ in _PLAIN_LINEARS
-            return kind if is_known or _extends_forward(module) else None
+            return kind if is_known or extends_forward(module) else None
     return experts.kind_of(module)
 
 
-def _extends_forward(module: nn.Module) -> bool:
+def extends_forward(module: nn.Module) -> bool:
     """Whether it is a subclass that leaves the product or the look-up to `super()`."""
     is_layer = isinstance(module, (nn.Linear, nn.Embedding))
     return is_layer and "super" in type(module).forward.__code__.co_names
 
 
 def _misfit(module: nn.Module, name: str, assembly: Assembly, files: Files) -> str:
-    kind = _kind_of(module)
+    kind = kind_of(module)
     is_layer = kind in (PackedLinear, PackedEmbedding)
     if kind is None or name not in (("weight",) if is_layer else experts.STACKS):
         return f"Ferrule has no packed form of {type(module).__name__}"

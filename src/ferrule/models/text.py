@@ -82,6 +82,15 @@ def read(path: Location, tokenizer: Any, tokens: int, length: int = LENGTH) -> t
     return torch.tensor([prefix + row for row in rows if len(row) == longest])
 
 
+def require_known(windows: torch.Tensor, config: Any, path: Location) -> None:
+    largest, size = int(windows.max()), config.get_text_config().vocab_size
+    if largest >= size:
+        raise Error(
+            f"{path} has token {largest}, but the model knows only {size} tokens",
+            code=Code.FAILED_PRECONDITION,
+        )
+
+
 def write(
     model: Any,
     tokenizer: Any,

@@ -125,18 +125,13 @@ def test_the_result_has_exactly_the_calibrated_codes(
         assert entry.snr_db == pytest.approx(snr(originals[name], q.dequantize()), abs=0.01)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_the_store_gives_back_the_same_values(tmp_path, recipe):
-    name = "../a name/" * 100
-    q = ferrule.quantize(noise(200, 256), converter_recipe(NAMED_FORMATS[recipe], None, BFLOAT16))
-    assert Store(tmp_path / "store").weight(name) is None
+def test_no_name_leads_out_of_the_store(tmp_path):
+    name, store = "../a name/" * 100, Store(tmp_path / "store")
+    assert not store.has_weight(name)
 
-    Store(tmp_path / "store").put_weight(name, q)
+    store.put_weight(name, ferrule.quantize(noise(200, 256), "nvfp4"))
 
-    again = Store(tmp_path / "store").weight(name)
-    assert again.dequantize().tobytes() == q.dequantize().tobytes()
-    assert again.amax == q.amax
-    assert [path.name for path in tmp_path.iterdir()] == ["store"]
+    assert store.has_weight(name) and [path.name for path in tmp_path.iterdir()] == ["store"]
 
 
 def test_stacked_experts_are_calibrated_as_a_stack(calibrator, tmp_path, out):

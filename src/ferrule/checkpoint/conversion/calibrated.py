@@ -166,7 +166,7 @@ class Job:
         reasons = once("Calibrating", self._calibrator.run, draft)
         steps = [_with_codes(step, store, reasons) for step in draft.steps]
         left = {s.source.name: s for s in steps if s.target.format and not s.calibrated}
-        warnings = [*draft.warnings, *_fallbacks({n: reasons.get(n, _UNKNOWN) for n in left})]
+        warnings = [*draft.warnings, *_fallbacks(dict.fromkeys(left, _UNKNOWN) | reasons)]
         draft = draft._replace(steps=steps, warnings=warnings)
         return self._planned(
             static_scales.with_inputs(draft, store.input_amax, left), store.cache_amax

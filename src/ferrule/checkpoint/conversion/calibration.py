@@ -78,34 +78,12 @@ class Store:
             tensors.append(in_memory.tensor("amax", arrays.on_host(q.amax), FLOAT32))
         elif weight.global_scale:
             raise CheckpointError(f"the calibrated {name} has no amax", code=Code.INTERNAL)
-        metadata = {"format": weight.storage, "dtype": q.dtype.name}
-        header, shard = lay_out(Path(), tensors, metadata)
+        header, shard = lay_out(Path(), tensors, {"format": weight.storage})
         contents = {tensor.name: tensor.content for tensor in tensors}
         self._write("weight", name, [header, *(contents[key] for key in shard.tensors)])
 
     def has_weight(self, name: str) -> bool:
         return self._path("weight", name).exists()
-
-    def weight(self, name: str) -> Quantized | None:
-        """The same values in NumPy arrays, under the default recipe of their format."""
-        shard = self._shard(name)
-        if shard is None:
-            return None
-        format, data, scale = (
-            NAMED_FORMATS[shard.metadata["format"]],
-            shard.tensors["codes"],
-            shard.tensors["codes_scale"],
-        )
-        scales = read_whole(scale).view(np.float32 if format.scale is FLOAT32 else np.uint8)
-        amax = shard.tensors.get("amax")
-        return as_quantized(
-            format,
-            read_whole(data).reshape(data.shape),
-            scales.reshape(scale.shape),
-            np.asarray,
-            dtype=shard.metadata["dtype"],
-            amax=read_number(amax) if amax else None,
-        )
 
     def stored(self, name: str, target: Weight) -> Weight | None:
         """The weight in its file, to be read tile by tile. Its global scale goes as `target`'s."""

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import math
 import re
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from ferrule.checkpoint.dialects import detect
@@ -82,8 +82,11 @@ class Model:
         """The model with a weight for each expert, or only for those that are `among` the names."""
         if stacks.layout_of(self.architecture) is None:
             return self
+        return self.having(stacks.unstacked(self.weights.values(), self.architecture, among))
+
+    def having(self, weights: Iterable[Weight]) -> Model:
+        """The model with its tensors cut into other weights."""
         model = copy.copy(self)
-        weights = stacks.unstacked(self.weights.values(), self.architecture, among)
         model.weights = {weight.name: weight for weight in weights}
         shapes = {name: weight.dense_shape for name, weight in model.weights.items()}
         model.architecture = self.architecture.including(shapes)
