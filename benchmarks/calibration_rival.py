@@ -12,6 +12,7 @@ SETTINGS = {
     "nvfp4-gptq-imatrix": (True, "NVFP4A16", "nvfp4_expanded_imatrix"),
     "nvfp4-mse": (False, "NVFP4A16", "nvfp4_expanded_mse"),
     "mxfp4-gptq": (True, "MXFP4A16", None),
+    "w4a4-gptq": (True, "NVFP4", None),
 }
 
 
@@ -43,7 +44,8 @@ def main(source, destination, setting, tokens=None):
             "batch_size": 8,
         }
     model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-    oneshot(model=model, recipe=modifier(config_groups={"all": scheme}, ignore=["lm_head"]), **data)
+    head = next(n for n, m in model.named_modules() if m is model.get_output_embeddings())
+    oneshot(model=model, recipe=modifier(config_groups={"all": scheme}, ignore=[head]), **data)
     model.save_pretrained(destination, save_compressed=True)
 
 

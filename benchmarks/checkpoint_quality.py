@@ -13,6 +13,7 @@ import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import calibration_rival
 import checkpoint_rival
 import torch
 import transformers
@@ -24,11 +25,11 @@ import ferrule
 from ferrule.checkpoint.conversion.defaults import NAMED_FORMATS, RULES
 
 WINDOW = 512
+REFERENCE = "\n".join(dict.fromkeys(" ".join(topics[name].split()) for name in sorted(topics)))
 
 
-def windows(folder, count):
+def windows(folder, count, text=REFERENCE):
     """Passages spread evenly over the text."""
-    text = "\n".join(dict.fromkeys(" ".join(topics[name].split()) for name in sorted(topics)))
     tokens = transformers.AutoTokenizer.from_pretrained(folder)(text).input_ids
     starts = range(0, len(tokens) - WINDOW, len(tokens) // count)[:count]
     return [torch.tensor([tokens[start : start + WINDOW]]) for start in starts]
@@ -74,6 +75,13 @@ def rows(recipe, options, original, measure):
             subprocess.run(command, check=True, capture_output=True)
             theirs = measure(folder)
             yield recipe, "llm-compressor", "", f"{theirs.mean():.5f}", "", ""
+        default = theirs
+        if options.rival and recipe == "nvfp4" and not options.quick:
+            searched = Path(scratch, "searched")
+            command = calibration_rival.command(options.rival, original, searched, "nvfp4-mse")
+            subprocess.run(command, check=True, capture_output=True)
+            theirs = measure(searched)
+            yield recipe, "llm-compressor, `nvfp4_expanded_mse`", "", f"{theirs.mean():.5f}", "", ""
         rules = RULES[NAMED_FORMATS[recipe]] or (None,)
         for rule in rules[: 1 if options.quick else None]:
             report = ferrule.checkpoint.quantize(
@@ -84,9 +92,11 @@ def rows(recipe, options, original, measure):
             if theirs is not None:
                 spread = (ours - theirs).std() / len(ours) ** 0.5 / theirs.mean()
                 ratio = f"{ours.mean() / theirs.mean():.3f} ± {spread:.3f}"
-                bound = 0.9 if recipe == "nvfp4" else 1
-                met = verdict(ours.mean() <= bound * theirs.mean())
-                target = f"at most {bound}: {met}" if rule == rules[0] else ""
+                met = verdict(ours.mean() <= theirs.mean())
+                target = f"at most 1: {met}" if rule == rules[0] else ""
+                if target and recipe == "nvfp4":
+                    met = verdict(ours.mean() <= 0.9 * default.mean())
+                    target += f"; at most 0.9 of its default's: {met}"
             name = f"Ferrule, `{rule}`" if rule else "Ferrule"
             yield recipe, name, f"{report.snr_db:.2f}", f"{ours.mean():.5f}", ratio, target
 

@@ -1,10 +1,11 @@
-"""Simulates the FP8 KV cache that a checkpoint declares."""
+"""Measures keys and values for an FP8 KV cache, and simulates one that a checkpoint declares."""
 
 from __future__ import annotations
 
 import functools
+import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -21,7 +22,29 @@ from ferrule.quant.recipes import Current
 _LAYER = re.compile(r"\.(\d+)\.")
 
 
-class _Cache(DynamicCache):
+class _Maxima(DynamicCache):
+    def __init__(self, config: Any, report: Callable[[int, float, float], None]) -> None:
+        super().__init__(config=config)
+        self._report = report
+
+    def update(
+        self,
+        key_states: torch.Tensor,
+        value_states: torch.Tensor,
+        layer_idx: int,
+        *_: Any,
+        **__: Any,
+    ) -> Any:
+        self._report(layer_idx, *(float(x.abs().max()) for x in (key_states, value_states)))
+        return key_states, value_states
+
+
+def measuring(model: Any, report: Callable[[int, float, float], None]) -> dict[str, Any]:
+    """Arguments for one call, which reports each layer's two maxima and keeps nothing."""
+    return _arguments(model, _Maxima(model.config, report))
+
+
+class _Rounding(DynamicCache):
     def __init__(self, config: Any, scales: Mapping[tuple[int, str], float]) -> None:
         super().__init__(config=config)
         self._scales = scales
@@ -65,4 +88,9 @@ def simulate(model: Any, stored: Model) -> bool:
 def _with_cache(
     scales: Mapping[tuple[int, str], float], model: Any, args: Any, kwargs: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
-    return args, kwargs | {"past_key_values": _Cache(model.config, scales), "use_cache": True}
+    return args, kwargs | _arguments(model, _Rounding(model.config, scales))
+
+
+def _arguments(model: Any, cache: DynamicCache) -> dict[str, Any]:
+    is_renamed = "cache" in inspect.signature(model.forward).parameters
+    return {"cache" if is_renamed else "past_key_values": cache, "use_cache": True}

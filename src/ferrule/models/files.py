@@ -54,7 +54,9 @@ class Files:
                 continue
             if len(weight.shape) > 3:
                 raise CheckpointError(f"{name} is quantized, and has more than three axes")
-            original = Original(name, weight.shape, weight, functools.partial(matrix_values, weight))
+            original = Original(
+                name, weight.shape, weight, functools.partial(matrix_values, weight)
+            )
             self.originals.append(original)
             state[name] = Placeholder(Assembly.of(original, transposed=weight.transposed), dtype)
         layout = stacks.layout_of(self._model.architecture)

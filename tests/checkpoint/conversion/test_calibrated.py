@@ -14,11 +14,9 @@ import pytest
 import ferrule
 from ferrule import checkpoint
 from ferrule.checkpoint.conversion.calibration import Calibration, Store
-from ferrule.checkpoint.conversion.defaults import NAMED_FORMATS, converter_recipe
 from ferrule.checkpoint.model import tiles
 from ferrule.cli import app
 from ferrule.core.errors import CheckpointError
-from ferrule.quant.formats import BFLOAT16
 from tests.checkpoint.stand_in import StandIn, cache_amax, input_amax
 from tests.checkpoint.support import (
     EMBEDDING,

@@ -14,12 +14,11 @@ import numpy as np
 
 from ferrule.checkpoint.conversion.defaults import NAMED_FORMATS
 from ferrule.checkpoint.conversion.steps import Step
-from ferrule.checkpoint.files.io import Array, read_whole, reporting, sync
+from ferrule.checkpoint.files.io import Array, reporting, sync
 from ferrule.checkpoint.files.safetensors import Shard, lay_out, read_shard
 from ferrule.checkpoint.files.stamps import Stamp
 from ferrule.checkpoint.model import in_memory
 from ferrule.checkpoint.model.tiles import read_number
-from ferrule.checkpoint.model.values import as_quantized
 from ferrule.checkpoint.model.weight import Weight
 from ferrule.checkpoint.parallel.workers import Progress
 from ferrule.core.errors import CheckpointError, Code

@@ -27,6 +27,8 @@ from ferrule.quant.recipes import MX, NVFP4, Recipe
 LEAST_TOKENS: Final = 128
 #: The share of the earlier layers' error that a layer undoes. More would fit the text too closely.
 _CORRECTION: Final = 0.5
+#: For its size, a weight moves no farther than this. A small one cannot undo a large one's error.
+_FARTHEST: Final = 0.3
 _DAMPING: Final = 0.01
 #: A tensor scale leaves room for values that corrections have moved, and for larger block scales.
 _HEADROOM: Final = 1.5
@@ -189,7 +191,10 @@ class Fitter:
             inputs.weighted = inputs.quantized * shares.nan_to_num(1)
             pull = (stream - quantized).T @ inputs.weighted - weight @ inputs.hessian
         rounding = inputs.rounding(step.recipe._format)
-        target = weight + _CORRECTION * rounding.divide(pull)
+        move = _CORRECTION * rounding.divide(pull)
+        target = weight + move * (_FARTHEST * weight.norm() / move.norm()).nan_to_num(0).clamp(
+            max=1
+        )
         return rounding.quantize(target, step.recipe, self._amax(step), _SWEEPS)
 
     def _amax(self, step: Step) -> Tensor | None:

@@ -13,10 +13,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache
 
 from ferrule.core.errors import CheckpointError, Code
-from ferrule.models import experts, packing
+from ferrule.models import cache, experts, packing
 from ferrule.models.calibration.fitting import Fitter
 from ferrule.models.placeholders import Assembly, Piece, Placeholder
 from ferrule.nn.packed import PackedLinear
@@ -39,9 +38,9 @@ def run(
             module.register_forward_pre_hook(lambda _, args: streams.at_norm(*args[:1]))
     if (head := model.get_output_embeddings()) is not None:
         head.register_forward_pre_hook(_stop)
-    cache = {"past_key_values": _Maxima(model.config, on_cache)} if on_cache else {}
+    options = cache.measuring(model, on_cache) if on_cache else {"use_cache": False}
     with contextlib.suppress(_FinishedError):
-        model(input_ids=windows.repeat(2, 1), use_cache=bool(cache), **cache)
+        model(input_ids=windows.repeat(2, 1), **options)
 
 
 class _FinishedError(Exception):
@@ -50,18 +49,6 @@ class _FinishedError(Exception):
 
 def _stop(*_: object) -> None:
     raise _FinishedError
-
-
-class _Maxima(DynamicCache):
-    """Keeps no keys or values, as there is only one call."""
-
-    def __init__(self, config: Any, report: Callable[[int, float, float], None]) -> None:
-        super().__init__(config=config)
-        self._report = report
-
-    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
-        self._report(layer_idx, *(float(states.abs().max()) for states in (keys, values)))
-        return keys, values
 
 
 class _Streams:

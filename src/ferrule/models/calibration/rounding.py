@@ -115,7 +115,10 @@ class Rounding:
         self, target: Tensor, factor: Tensor, scales: _ByteScales | _FloatScales, cell: int
     ) -> tuple[Tensor, Tensor, Tensor]:
         target = target.cpu()
-        return self._kernel(target, factor.cpu(), scales.candidates(target, cell))
+        values, losses, choices = self._kernel(
+            target, factor.cpu(), scales.candidates(target, cell)
+        )
+        return values, losses, choices
 
 
 class _ByteScales:
