@@ -3,8 +3,8 @@
     python benchmarks/calibration.py --rival PYTHON_WITH_LLMCOMPRESSOR --folder KEEPS_THE_RESULTS
 
 Both tools get the same tokens, which the model wrote. Stock transformers loads each checkpoint, and
-it is judged on two other texts that come with Python: the language reference, and source code. Times
-are of whole commands. What `--folder` has already is not made again, as all rows take an hour.
+it is judged on two other texts that come with Python: the language reference, and source code.
+Times are of whole commands. What `--folder` has is not made again, as all rows take an hour.
 """
 
 import argparse

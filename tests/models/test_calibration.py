@@ -286,7 +286,8 @@ def test_a_missing_extra_is_named(plain, tmp_path):
 import sys
 sys.modules["transformers"] = None
 from ferrule.cli.app import run
-run(["quantize", {str(plain("llama"))!r}, {str(tmp_path)!r}, "--recipe=nvfp4", "--calibrate", "--json"])
+folders = {str(plain("llama"))!r}, {str(tmp_path)!r}
+run(["quantize", *folders, "--recipe=nvfp4", "--calibrate", "--json"])
 """)
 
     assert "ferrule[models]" in json.loads(printed)["error"]["message"]

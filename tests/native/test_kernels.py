@@ -11,7 +11,7 @@ import pytest
 from ferrule.core import cpu
 from tests.native import cases
 from tests.native.backends import ON_X86, emulated, guarded, running_on
-from tests.quant import products
+from tests.quant import feedback, products
 from tests.quant.vectors import assert_same_bits
 
 NATIVE = cpu.available_isas()
@@ -45,6 +45,10 @@ def test_every_recipe_matches_the_reference(build):
 
 def test_blocks_of_any_size_match_the_reference(build):
     cases.check_odd_blocks()
+
+
+def test_rounding_with_feedback_matches_the_reference(build):
+    feedback.check()
 
 
 def test_large_transposed_outputs_match_the_reference(build):

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from ferrule import checkpoint
+from tests.checkpoint.stand_in import StandIn, cache_amax, input_amax
 from tests.checkpoint.support import RECIPES, K, config_of, load, save
 from tests.support import need
 
@@ -201,6 +202,58 @@ def test_vllm_does_fail_where_check_says_so(tmp_path, probe, originals, name, re
     assert faults(probe(out, originals(name)))
     assert "vllm" not in report.loads_in
     assert not checkpoint.check(out, loaders=["vllm"]).ok
+
+
+DIALECTS = ("compressed-tensors", "modelopt")
+EVERYTHING = {
+    "calibrate": True,
+    "dynamic_activations": True,
+    "kv_cache": "fp8",
+    "loaders": ["vllm"],
+}
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+@pytest.mark.parametrize("name", ["llama", "qwen3_moe"])
+def test_vllm_holds_the_scales_of_inputs_and_of_the_cache(
+    tmp_path, probe, originals, monkeypatch, name, dialect
+):
+    StandIn(monkeypatch)
+    checkpoint.quantize(originals(name), tmp_path / "out", "nvfp4", dialect=dialect, **EVERYTHING)
+
+    reply = probe(tmp_path / "out", originals(name))
+
+    assert not faults(reply), "\n".join(faults(reply))
+    scales, block = reply["scales"], "model.layers.1"
+    held = [scales[f"{block}.self_attn.attn._{kind}_scale"][0] * 448 for kind in "kv"]
+    assert held == pytest.approx(cache_amax(1), rel=2**-8)  # ModelOpt's are held in bfloat16.
+    largest = max(input_amax(f"{block}.self_attn.{letter}_proj.weight") for letter in "qkv")
+    assert scales[f"{block}.self_attn.qkv_proj.input_global_scale"] == pytest.approx(
+        [largest / 2688]
+    )
+    if name == "qwen3_moe":
+        (stored,) = [v for key, v in scales.items() if key.startswith(block) and "w2_input" in key]
+        held = [s * 2688 if dialect == "modelopt" else 2688 / s for s in stored]
+        names = [f"{block}.mlp.experts.{n}.down_proj.weight" for n in range(4)]
+        assert held == pytest.approx([*map(input_amax, names)])
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+@pytest.mark.parametrize(("name", "w4a4"), [("llama", False), ("qwen3_moe", True)])
+def test_vllm_holds_a_calibrated_mix(tmp_path, probe, originals, name, dialect, w4a4):
+    out, options = tmp_path / "out", EVERYTHING | {"dynamic_activations": w4a4}
+    checkpoint.quantize(
+        originals(name), out, "nvfp4", dialect=dialect, tokens=256, bits=6.5, **options
+    )
+    checkpoint.dequantize(out, tmp_path / "plain")
+
+    reply = probe(out, tmp_path / "plain")
+
+    assert "crash" not in reply, reply["crash"]
+    held = reply["weights"].values()
+    assert {4, 8} <= {found["bits"] for found in held}
+    assert all(found["error"] < 2**-8 and not found["split"] for found in held)
+    assert all(scale > 0 for scales in reply["scales"].values() for scale in scales)
 
 
 def test_stacks_that_the_config_names_only_as_on_disk_are_misread(tmp_path, probe, originals):

@@ -41,6 +41,10 @@ from vllm.platforms import current_platform  # noqa: E402
 
 EXECUTOR = "vllm.model_executor"
 FP4_MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+STATIC_SCALES = (
+    *("_k_scale", "_v_scale"),
+    *(f"{stem}input{kind}_scale" for stem in ("", "w13_", "w2_") for kind in ("", "_global")),
+)
 
 
 def stub_the_gpu():
@@ -69,12 +73,15 @@ def stub_the_gpu():
 
     loader = f"{EXECUTOR}.model_loader.base_loader"
     config = f"{EXECUTOR}.layers.quantization.compressed_tensors.compressed_tensors"
+    attention = "vllm.v1.attention.backends.cpu_attn"
     for target, stub in {
         f"{loader}.process_weights_after_loading": mock.Mock(),
         f"{loader}.log_layer_backends": mock.Mock(),
         f"{loader}.gc": mock.Mock(),
         f"{config}.CompressedTensorsConfig._check_scheme_supported": staticmethod(is_hopper_enough),
         f"{EXECUTOR}.models.registry._run_in_subprocess": lambda work: work(),
+        f"{attention}.CPUAttentionBackend.supports_kv_cache_dtype": lambda _: True,
+        f"{attention}._get_attn_isa": lambda *_, **__: "vec",
         "vllm._custom_ops.scaled_fp8_quant": to_fp8,
         "torch.accelerator.empty_cache": lambda: None,
     }.items():
@@ -162,9 +169,17 @@ def measure(quantized, original):
             error = 0.0 if torch.equal(values, wanted) else float(errors.max())
             weights[path] = {"bits": bits, "error": error, "split": has_unlike_scales(layer, name)}
         for layer in model.modules():
-            if isinstance(layer, LinearBase) and next(layer.parameters()).element_size() == 1:
+            is_linear = isinstance(layer, LinearBase)
+            is_quantized = is_linear and next(layer.parameters()).element_size() == 1
+            if is_quantized or hasattr(layer, "k_scale"):
                 layer.quant_method.process_weights_after_loading(layer)
-    return weights
+        scales = {
+            f"{path}.{name}": getattr(layer, name).flatten().tolist()
+            for path, layer in model.named_modules()
+            for name in STATIC_SCALES
+            if isinstance(getattr(layer, name, None), torch.Tensor)
+        }
+    return {"weights": weights, "scales": scales}
 
 
 if __name__ == "__main__":
@@ -176,7 +191,7 @@ if __name__ == "__main__":
     torch.use_deterministic_algorithms(True)
     for line in sys.stdin:
         try:
-            reply = {"weights": measure(*json.loads(line))}
+            reply = measure(*json.loads(line))
         except Exception:
             reply = {"crash": traceback.format_exc(-3)}
         print("reply:", json.dumps(reply), file=replies, flush=True)
