@@ -44,8 +44,9 @@ def test_it_stays_packed_has_the_dequantized_logits_and_saves_the_same_bytes(
     stored = [w for w in checkpoint.open(folder).values() if isinstance(w, ferrule.Quantized)]
 
     model = load(folder, quantize_activations=False)
-    ferrule.save_pretrained(model, tmp_path / "saved")
+    report = ferrule.save_pretrained(model, tmp_path / "saved")
 
+    assert not [warning for warning in report.warnings if "in the source" in warning]
     assert type(model).__name__ == FAMILIES[family][0]
     assert packed_values(model) == sum(math.prod(weight.shape) for weight in stored)
     if family != "gpt_oss" or dialect == "mxfp4":

@@ -87,6 +87,11 @@ def test_its_own_save_pretrained_names_ferrules(quantized, plain, tmp_path):
     assert not [*tmp_path.iterdir()]
 
 
+def test_a_recipe_in_the_place_of_the_class_is_named(plain):
+    with pytest.raises(ferrule.Error, match="pass a recipe as recipe="):
+        load(plain("llama"), "nvfp4")
+
+
 def with_lora(model, **options):
     peft = need("peft")
     torch.manual_seed(0)

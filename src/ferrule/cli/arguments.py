@@ -195,7 +195,9 @@ def _demo(command: ArgumentParser) -> None:
 
 def _at_least(kind: Callable[[str], float], least: int) -> Callable[[str], float]:
     def number(text: str) -> float:
-        if not least <= kind(text) < 2**63:
+        if kind(text) >= 2**63:
+            raise ArgumentTypeError(f"expected less than 2^63, but got {text}")
+        if not least <= kind(text):
             raise ArgumentTypeError(f"expected {least} or more, but got {text}")
         return kind(text)
 

@@ -11,7 +11,7 @@ from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from ferrule.checkpoint.files.configs import without_quantization
 from ferrule.checkpoint.files.source import Source
-from ferrule.core.errors import CheckpointError, Code
+from ferrule.core.errors import CheckpointError, Code, Error
 
 #: For a config that names no class of transformers', the first of these that knows it is taken.
 _AUTO_CLASSES = (
@@ -46,6 +46,11 @@ def resolve(
 ) -> tuple[type[PreTrainedModel], PreTrainedConfig]:
     """The class, and the part of the config that it takes."""
     wanted = wanted or _default(config, trust_remote_code)
+    if not isinstance(wanted, type):
+        raise Error(
+            f"auto_class is expected to be a class, but got {wanted!r:.80}; "
+            "pass a recipe as recipe="
+        )
     if not issubclass(wanted, PreTrainedModel):
         # An auto class has no public way to name its choice, except by building the model.
         with torch.device("meta"):

@@ -10,7 +10,7 @@ from ferrule.checkpoint.model.weight import Weight
 from ferrule.core.dtypes import UINT8, DType
 from ferrule.kernels.adapter import Tensor, adapter_for
 from ferrule.quant import arrays
-from ferrule.quant.formats import FLOAT32
+from ferrule.quant.formats import E8M0, FLOAT32
 from ferrule.quant.quantized import Quantized
 from ferrule.quant.recipes import NVFP4
 
@@ -40,7 +40,7 @@ def weight(
         shape,
         tensor(name, arrays.on_host(q.data), UINT8 if format.is_packed else format.element),
         format,
-        tensor(f"{name}_scale", scales, format.scale),
+        tensor(f"{name}_scale", scales, UINT8 if format.scale is E8M0 else format.scale),
         number("_global_scale", overall),
         number("_input_scale", input_scale),
         divides=q.global_scale is None,
