@@ -37,9 +37,12 @@ def windows(folder, count, text=REFERENCE):
 
 def load(folder):
     config = transformers.AutoConfig.from_pretrained(folder)
-    if hasattr(config, "quantization_config"):
+    groups = [*getattr(config, "quantization_config", {}).get("config_groups", {}).values()]
+    # That option knows only one format, and quantizes no activations.
+    if len(groups) == 1 and not groups[0].get("input_activations"):
         config.quantization_config["dequantize"] = True
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, config=config)
+    model(torch.tensor([[0]]))  # Otherwise the first call expands the weights.
     return torch.nn.Module.float(model).requires_grad_(False)
 
 

@@ -53,9 +53,10 @@ def resolve(
         )
     if not issubclass(wanted, PreTrainedModel):
         # An auto class has no public way to name its choice, except by building the model.
+        auto: Any = wanted
         with torch.device("meta"):
             wanted = type(
-                wanted.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
+                auto.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
             )
     is_text_only = wanted.config_class is config.sub_configs.get("text_config")
     return wanted, config.get_text_config() if is_text_only else config

@@ -15,7 +15,7 @@ from ferrule.checkpoint.conversion.steps import Step
 from ferrule.checkpoint.model.families import fused_group
 from ferrule.checkpoint.parallel.workers import Progress
 from ferrule.core.errors import CheckpointError, Code
-from ferrule.models.calibration.rounding import Rounding
+from ferrule.models.calibration.rounding import Rounding, hessian_of
 from ferrule.models.files import matrix_values
 from ferrule.models.placeholders import Piece
 from ferrule.quant.formats import E2M1, Format
@@ -29,11 +29,9 @@ LEAST_TOKENS: Final = 128
 _CORRECTION: Final = 0.5
 #: For its size, a weight moves no farther than this. A small one cannot undo a large one's error.
 _FARTHEST: Final = 0.3
-_DAMPING: Final = 0.01
 #: A tensor scale leaves room for values that corrections have moved, and for larger block scales.
 _HEADROOM: Final = 1.5
 _SWEEPS: Final = 1
-_STRIP: Final = 192
 
 
 class _Inputs:
@@ -51,14 +49,7 @@ class _Inputs:
 
     @functools.cached_property
     def hessian(self) -> Tensor:
-        size = self.quantized.shape[1]
-        hessian = self.quantized.new_empty(size, size)
-        # It is symmetric, so half is computed.
-        for start in range(0, size, _STRIP):
-            strip, before = slice(start, start + _STRIP), slice(start + _STRIP)
-            hessian[strip, before] = self.weighted[:, strip].T @ self.quantized[:, before]
-            hessian[:start, strip] = hessian[strip, :start].T
-        return hessian
+        return hessian_of(self.weighted, self.quantized)
 
     @functools.cached_property
     def drift(self) -> Tensor:
@@ -66,9 +57,7 @@ class _Inputs:
         return self.original.T @ self.weighted - self.hessian
 
     def _rounding(self, format: Format) -> Rounding:
-        damped = self.hessian.clone()
-        damped.diagonal().add_(_DAMPING * damped.diagonal().mean())
-        return Rounding(damped, format)
+        return Rounding(self.hessian, format)
 
 
 class Fitter:

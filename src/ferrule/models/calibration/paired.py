@@ -36,11 +36,16 @@ def run(
             _pair(module, assemblies, streams)
         elif type(module).__name__.endswith("Norm"):
             module.register_forward_pre_hook(lambda _, args: streams.at_norm(*args[:1]))
-    if (head := model.get_output_embeddings()) is not None:
-        head.register_forward_pre_hook(_stop)
     options = cache.measuring(model, on_cache) if on_cache else {"use_cache": False}
-    with contextlib.suppress(_FinishedError):
-        model(input_ids=windows.repeat(2, 1), **options)
+    run_layers(model, windows.repeat(2, 1), **options)
+
+
+def run_layers(model: Any, tokens: Tensor, **options: Any) -> None:
+    """One call of the model, which ends before the logits."""
+    with contextlib.ExitStack() as hooks, contextlib.suppress(_FinishedError):
+        if (head := model.get_output_embeddings()) is not None:
+            hooks.enter_context(head.register_forward_pre_hook(_stop))
+        model(input_ids=tokens, **options)
 
 
 class _FinishedError(Exception):

@@ -21,6 +21,20 @@ from ferrule.quant.recipes import Cast, Recipe
 #: format's. Larger scales pay, as FP4's values lie closer together below 4 than above.
 _E4M3_STEPS: Final = range(-4, 8)
 _E8M0_STEPS: Final = range(-1, 2)
+_DAMPING: Final = 0.01
+_STRIP: Final = 192
+
+
+def hessian_of(weighted: Tensor, rows: Tensor) -> Tensor:
+    """`weighted.T @ rows`, where each row of the first is a multiple of the second's."""
+    size = rows.shape[1]
+    hessian = rows.new_empty(size, size)
+    # It is symmetric, so half is computed.
+    for start in range(0, size, _STRIP):
+        strip, before = slice(start, start + _STRIP), slice(start + _STRIP)
+        hessian[strip, before] = weighted[:, strip].T @ rows[:, before]
+        hessian[:start, strip] = hessian[strip, :start].T
+    return hessian
 
 
 class Order(NamedTuple):
@@ -53,14 +67,20 @@ def _factor(hessian: Tensor) -> Tensor:
 
 
 class Rounding:
-    """For one positive definite Hessian and one format."""
+    """For one Hessian, which is not all zeros, and one format."""
 
     def __init__(self, hessian: Tensor, format: Format) -> None:
         self._format, self._order = format, Order.of(hessian.diagonal(), format)
         columns = self._order.columns
         self._hessian = hessian[columns[:, None], columns]
+        self._hessian.diagonal().add_(_DAMPING * hessian.diagonal().mean())
         self._factor = _factor(self._hessian)
         self._kernel = RoundWithFeedback(format.element).kernel()
+
+    @property
+    def share_left(self) -> float:
+        """The squared error at the layer's output, as a share of that of rounding to nearest."""
+        return float(self._factor.diagonal().square().sum() / self._hessian.trace())
 
     def divide(self, matrix: Tensor) -> Tensor:
         """`matrix @ inverse(hessian)`."""
