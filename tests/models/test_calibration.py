@@ -26,6 +26,7 @@ from tests.support import run_python
 
 from ferrule.models import text  # isort: skip
 from ferrule.models.calibration import calibrator  # isort: skip
+from ferrule.models.calibration.fitting import Fitter  # isort: skip
 
 GENERATOR = torch.Generator().manual_seed(0)
 # Few words, so that the inputs have directions that matter more than others, as real ones do.
@@ -126,6 +127,28 @@ def test_layers_that_stay_plain_are_not_touched(original, calibrate, tmp_path, f
     assert {n.split(".")[4] for n in ours if ours[n] != usual[n]} <= {
         *("q_proj", "k_proj", "v_proj", "shared_expert")
     }
+
+
+@pytest.mark.parametrize(
+    ("family", "leaves"),
+    [("llama", {"o_proj", "down_proj"}), ("gpt_neox", {"dense", "dense_4h_to_h"})],
+)
+def test_the_layers_that_add_to_the_residual_stream_are_found(
+    calibrate, tmp_path, monkeypatch, family, leaves
+):
+    sizes = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(family, num_hidden_layers=2, **sizes)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "in")
+    fit, found = Fitter._fit, set()
+
+    def watching(fitter, step, *arguments):
+        found.update([] if arguments[-1] is None else [step.source.module.rpartition(".")[2]])
+        return fit(fitter, step, *arguments)
+
+    monkeypatch.setattr(Fitter, "_fit", watching)
+    calibrate(tmp_path / "in", text=None, tokens=256)
+
+    assert found == leaves
 
 
 def test_a_weight_that_the_model_reads_without_its_layer_is_listed(original, calibrate):

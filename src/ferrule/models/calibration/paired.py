@@ -7,6 +7,7 @@ weight when its turn comes, gets it quantized for the inputs that have just arri
 from __future__ import annotations
 
 import contextlib
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -67,10 +68,12 @@ class _Streams:
     def __init__(self, fitter: Fitter, batch: tuple[int, ...]) -> None:
         self.fitter = fitter
         self._paired_shapes = ((2 * batch[0], batch[1]), (2 * batch[0] * batch[1],))
+        #: What entered the last norm, and that with the outputs that have been added since.
+        self._start: Tensor | None = None
         self._residual: Tensor | None = None
         self._adds: dict[str, bool] = {}
-        #: For the layers since the last norm: a sequence of the next norm's input, if they add.
-        self._expected: dict[str, Tensor] = {}
+        #: One sequence of the output of each layer since then that is as wide as the stream.
+        self._samples: dict[str, Tensor] = {}
 
     def is_paired(self, x: Tensor) -> bool:
         return x.shape[:-1] in self._paired_shapes
@@ -78,24 +81,36 @@ class _Streams:
     def at_norm(self, x: object = None) -> None:
         if not isinstance(x, Tensor) or x.shape[:-1] != self._paired_shapes[0]:
             return
-        for role, expected in self._expected.items():
-            fits = expected.shape == x[0].shape
-            self._adds[role] = fits and bool((expected - x[0]).norm() <= 1e-5 * expected.norm())
-        self._residual, self._expected = x, {}
+        if x is self._start:  # Attention and the MLP run side by side, as in GPT-NeoX.
+            return
+        if self._start is not None:
+            self._adds |= dict.fromkeys(self._samples, False) | self._summands(self._start[0], x[0])
+        self._start = self._residual = x
+        self._samples = {}
+
+    def _summands(self, before: Tensor, after: Tensor) -> dict[str, bool]:
+        """The one or two layers whose outputs make up the difference."""
+        groups = (itertools.combinations(self._samples, count) for count in (1, 2))
+        for roles in itertools.chain(*groups) if before.shape == after.shape else ():
+            expected = before + sum(self._samples[role] for role in roles)
+            if (expected - after).norm() <= 1e-5 * after.norm():
+                return dict.fromkeys(roles, True)
+        return {}
 
     def linear(self, pieces: Sequence[Piece], x: Tensor, bias: Tensor | None) -> Tensor:
         shape = (*x.shape[:-1], -1)
         if not self.is_paired(x):
             y = self.fitter.unpaired(pieces, x.reshape(-1, x.shape[-1]))
             return (y if bias is None else y.add_(bias)).reshape(shape)
-        role, residual = re.sub(r"\d+", "", pieces[0].original.name), self._residual
+        role, residual = re.sub(r"\b\d+\b", "", pieces[0].original.name), self._residual
         if residual is not None and residual.shape[-1] != sum(piece.rows for piece in pieces):
             residual = None
         adds = residual is not None and self._adds.get(role, False)
         y = self.fitter.paired(pieces, x, residual if adds else None)
         y = y if bias is None else y.add_(bias)
         if residual is not None:
-            self._expected[role] = residual[0] + y[0, : residual.shape[1]]
+            self._samples[role] = y[0, : residual.shape[1]].clone()
+            self._residual = residual + y.reshape(residual.shape) if adds else residual
         return y.reshape(shape)
 
 
