@@ -259,6 +259,14 @@ def test_a_budget_goes_to_the_layer_that_costs_the_output_most(deep, calibrate, 
     assert wide == [name] and report.bits <= 4.55
 
 
+def test_a_budget_is_spent_on_the_attention_of_gpt_oss(original, calibrate):
+    options = {"dialect": "compressed-tensors", "tokens": 128, "bits": 8}
+
+    report = calibrate(original("gpt_oss"), "mxfp4", **options)
+
+    assert 5 < report.bits <= 8
+
+
 def test_a_quantized_source_is_calibrated_against_its_own_values(deep, calibrate, tmp_path):
     checkpoint.quantize(deep, tmp_path / "fp8", "fp8-block", dialect="fp8")
 

@@ -13,6 +13,7 @@ from transformers.utils import logging
 
 from ferrule.checkpoint.conversion.calibration import Calibration, Store, stage
 from ferrule.checkpoint.conversion.steps import Step
+from ferrule.checkpoint.dialects import DEFAULT_DIALECT
 from ferrule.checkpoint.dialects.model import Model
 from ferrule.checkpoint.model.families import Role
 from ferrule.checkpoint.parallel.workers import Progress
@@ -52,7 +53,13 @@ class Calibrator:
         recipes = Counter(step.recipe for step in steps if step.recipe)
         recipe = min(recipes, key=lambda one: (one.element.bits, -recipes[one]))
         with _quiet():
-            packed = self._whole(recipe=recipe, servers_only=True, quantize_activations=False)
+            # gpt-oss's own dialect would quantize only the experts, and give no other costs.
+            packed = self._whole(
+                recipe=recipe,
+                dialect=DEFAULT_DIALECT,
+                servers_only=True,
+                quantize_activations=False,
+            )
             return costs.costs(packed, self._whole(), windows, recipe._format, progress)
 
     def run(self, steps: Sequence[Step], store: Store, progress: Progress) -> dict[str, str]:
