@@ -312,6 +312,32 @@ def test_a_weight_with_nan_is_named(plain, calibrate, tmp_path):
         calibrate(tmp_path / "source")
 
 
+@pytest.mark.parametrize(
+    ("error", "code", "message"),
+    [
+        (torch.OutOfMemoryError("CUDA"), "RESOURCE_EXHAUSTED", "out of memory; fewer --tokens"),
+        (RuntimeError("can't allocate memory"), "RESOURCE_EXHAUSTED", "out of memory"),
+        (ValueError("two\nlines"), "ABORTED", "failed during calibration: two lines"),
+    ],
+)
+def test_an_error_of_pytorch_is_one_message_and_keeps_the_finished_weights(
+    original, calibrate, tmp_path, monkeypatch, error, code, message
+):
+    fit = Fitter._fit
+
+    def failing(fitter, step, *arguments):
+        if "k_proj" in step.source.name:
+            raise error
+        return fit(fitter, step, *arguments)
+
+    monkeypatch.setattr(Fitter, "_fit", failing)
+    with pytest.raises(ferrule.CheckpointError, match=message) as caught:
+        calibrate(original(), tokens=128)
+
+    assert caught.value.code.name == code
+    assert len([*tmp_path.glob("*/store/*.weight")]) == 1
+
+
 def test_a_missing_extra_is_named(plain, tmp_path):
     printed = run_python(f"""
 import sys

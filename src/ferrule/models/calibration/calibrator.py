@@ -17,7 +17,7 @@ from ferrule.checkpoint.dialects import DEFAULT_DIALECT
 from ferrule.checkpoint.dialects.model import Model
 from ferrule.checkpoint.model.families import Role
 from ferrule.checkpoint.parallel.workers import Progress
-from ferrule.core.errors import CheckpointError
+from ferrule.core.errors import CheckpointError, Code, Error
 from ferrule.models import classes, text
 from ferrule.models.api import from_pretrained
 from ferrule.models.calibration import costs, paired
@@ -52,7 +52,7 @@ class Calibrator:
         windows = self._tokens(store, progress, "Measuring costs")
         recipes = Counter(step.recipe for step in steps if step.recipe)
         recipe = min(recipes, key=lambda one: (one.element.bits, -recipes[one]))
-        with _quiet():
+        with _running():
             # gpt-oss's own dialect would quantize only the experts, and give no other costs.
             packed = self._whole(
                 recipe=recipe,
@@ -66,7 +66,7 @@ class Calibrator:
         windows = self._tokens(store, progress, "Calibrating").to(self._device)
         fitter = Fitter(steps, store, progress, self._calibration.dynamic_activations)
         options = {"dtype": torch.float32, "trust_remote_code": self._calibration.trust_remote_code}
-        with _quiet(), torch.inference_mode(False), torch.no_grad():
+        with _running(), torch.inference_mode(False), torch.no_grad():
             model, _ = Loader(self._model.source, None, options).assemble(self._files(steps))
             on_cache = store.put_cache_amax if self._calibration.kv_cache else None
             paired.run(model, windows, fitter, on_cache)
@@ -89,7 +89,7 @@ class Calibrator:
             return self._windows
         if store.array("tokens") is None:
             arguments = (self._calibration.tokens, self._length, text.CALIBRATION_SEED)
-            with _quiet():
+            with _running():
                 writing = stage(progress, "Writing text")
                 windows = text.write(self._whole(), self._tokenizer, *arguments, writing)
             store.put_array("tokens", windows.numpy())
@@ -108,13 +108,30 @@ class Calibrator:
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """The job shows its own progress, and has warned of its own plan."""
+def _running() -> Iterator[None]:
+    """Keeps the model quiet, as the job has its own progress and warnings, and words its errors."""
     had_bars = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
     try:
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             yield
+    except Error:
+        raise
+    except (ValueError, RuntimeError, ImportError, AssertionError, IndexError) as error:
+        raise _failure(error) from error
     finally:
         if had_bars:
             logging.enable_progress_bar()
+
+
+def _failure(error: Exception) -> CheckpointError:
+    """Both codes let the next run go on from the finished weights."""
+    message = " ".join(str(error).split()) or type(error).__name__
+    # On the CPU, PyTorch raises a plain RuntimeError.
+    if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in message:
+        return CheckpointError(
+            f"calibration ran out of memory; fewer --tokens need less, and with --text and no "
+            f"--bits the model is never whole in memory ({message})",
+            code=Code.RESOURCE_EXHAUSTED,
+        )
+    return CheckpointError(f"the model failed during calibration: {message}", code=Code.ABORTED)
