@@ -29,7 +29,7 @@ def values_of(weight):
 
 
 class StandIn:
-    text_digest = None
+    text_digest, warnings = None, ()
     #: Patterns of weights that see too few tokens, and that see none.
     rare = idle = "$^"
     #: The size of the noise that it adds to each weight, relative to the weight's.

@@ -288,6 +288,7 @@ def test_eval_refuses_the_text_of_the_calibration(deep, calibrate, prose, tmp_pa
         ("bert", "w3 w4", "no causal language model"),
         ("t5", "w3 w4", "no causal language model"),
         ("llama", " \n", "is empty"),
+        ("llama", "w3 w4", "gives only 3 tokens, and no weight is calibrated on fewer than 128"),
         ("llama", None, "cannot read"),
     ],
 )
@@ -301,6 +302,17 @@ def test_what_cannot_be_calibrated_is_refused_before_anything_is_written(
         calibrate(original(family), text=tmp_path / "text")
 
     assert not [*tmp_path.glob("*out*")]
+
+
+def test_too_few_tokens_are_refused_and_a_short_text_gets_a_warning(original, calibrate):
+    source = original()
+    with pytest.raises(ferrule.CheckpointError, match="--tokens is 127"):
+        calibrate(source, text=None, tokens=127)
+
+    short, enough = calibrate(source, tokens=2048), calibrate(source, name="other", dry_run=True)
+
+    assert sum("gives only 1,024 tokens of 2,048" in w for w in short.warnings) == 1
+    assert not any("gives only" in w for w in enough.warnings)
 
 
 def test_a_weight_with_nan_is_named(plain, calibrate, tmp_path):

@@ -87,6 +87,14 @@ def test_a_bad_text_is_named_with_its_line(read, name, content, message):
         read(content, name=name)
 
 
+def test_a_large_file_of_blank_lines_is_empty(read):
+    words = tokenizer()
+    words.add_tokens(["\n"])
+
+    with pytest.raises(ferrule.Error, match="is empty"):
+        read("\n" * 10_000, words=words)
+
+
 def test_the_digest_is_sha256_and_a_missing_file_is_named(tmp_path):
     (tmp_path / "a").write_bytes(b"abc")
 

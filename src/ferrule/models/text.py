@@ -75,8 +75,8 @@ def read(path: Location, tokenizer: Any, tokens: int, length: int = LENGTH) -> t
     else:
         marks = [n * size // count for n in range(count)]
         excerpts = _excerpts(_passages(path), render, marks, span)
-        rows = [unprefixed(encode(excerpt))[:body] for excerpt in excerpts]
-    longest = max(map(len, rows))
+        rows = [unprefixed(encode(excerpt))[:body] for excerpt in excerpts if excerpt.strip()]
+    longest = max(map(len, rows), default=0)
     if not longest or len(prefix) + longest < 2:
         raise Error(f"{path} has only one token" if longest else f"{path} is empty")
     return torch.tensor([prefix + row for row in rows if len(row) == longest])

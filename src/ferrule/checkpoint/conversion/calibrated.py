@@ -113,6 +113,7 @@ class Job:
         if calibration.kv_cache:
             kv_cache.require_calibratable(model, draft.dialect)
         self._calibrator = _calibrator(model, calibration)
+        draft.warnings.extend(self._calibrator.warnings)
         draft.settings.update(
             {
                 "calibrated": True,

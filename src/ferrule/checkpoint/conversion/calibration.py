@@ -44,6 +44,9 @@ class Calibration(NamedTuple):
 class Calibrator(Protocol):
     """Runs the model. Making one from a `Model` and a `Calibration` makes every cheap check."""
 
+    #: What those checks found.
+    warnings: list[str]
+
     @property
     def text_digest(self) -> str | None:
         """None for text that the model writes."""

@@ -21,7 +21,7 @@ from ferrule.core.errors import CheckpointError, Code, Error
 from ferrule.models import classes, text
 from ferrule.models.api import from_pretrained
 from ferrule.models.calibration import costs, paired
-from ferrule.models.calibration.fitting import Fitter
+from ferrule.models.calibration.fitting import LEAST_TOKENS, Fitter
 from ferrule.models.files import Files
 from ferrule.models.generation import load_tokenizer
 from ferrule.models.loading import Loader
@@ -39,6 +39,8 @@ class Calibrator:
         _, config = classes.causal(source, trusts)
         self._length = text.window(config)
         self._tokenizer, self._windows, self.text_digest = None, None, None
+        self.warnings: list[str] = []
+        _require_enough(calibration.tokens, f"--tokens is {calibration.tokens}")
         if calibration.text is None:
             with contextlib.suppress(CheckpointError):  # A model can write tokens without one.
                 self._tokenizer = load_tokenizer(str(source.folder), trusts)
@@ -47,6 +49,14 @@ class Calibrator:
         self._windows = text.read(calibration.text, tokenizer, calibration.tokens, self._length)
         text.require_known(self._windows, config, calibration.text)
         self.text_digest = text.digest(calibration.text)
+        found = self._windows.numel()
+        gives = f"{calibration.text} gives only {found:,} tokens"
+        _require_enough(found, gives)
+        if found < calibration.tokens:
+            self.warnings.append(
+                f"{gives} of {calibration.tokens:,}, and the weights may fit them too closely; "
+                "give a longer text, or none"
+            )
 
     def costs(self, steps: Sequence[Step], store: Store, progress: Progress) -> dict[str, float]:
         windows = self._tokens(store, progress, "Measuring costs")
@@ -105,6 +115,11 @@ class Calibrator:
             trust_remote_code=self._calibration.trust_remote_code,
             **options,
         )
+
+
+def _require_enough(tokens: int, fact: str) -> None:
+    if tokens < LEAST_TOKENS:
+        raise CheckpointError(f"{fact}, and no weight is calibrated on fewer than {LEAST_TOKENS}")
 
 
 @contextlib.contextmanager
