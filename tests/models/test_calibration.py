@@ -158,6 +158,15 @@ def test_a_weight_that_the_model_reads_without_its_layer_is_listed(original, cal
     assert "dt_proj" in warning and "out_proj" not in warning
 
 
+def test_weights_that_the_model_rescales_in_place_are_listed(plain, calibrate):
+    report = calibrate(plain("rwkv"), text=None, tokens=128)
+
+    left = [t.name for t in report.tensors if t.action == "quantized" and not t.calibrated]
+    assert {name.split(".", 3)[3] for name in left} == {
+        *("attention.output.weight", "feed_forward.value.weight")
+    }
+
+
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
 def test_an_expert_that_gets_no_tokens_has_the_data_free_codes(
     original, calibrate, tmp_path, family

@@ -27,9 +27,7 @@ def fill(model: nn.Module, files: Files) -> dict[str, list[str]]:
         for name, tensor in (module._parameters | module._buffers).items()
         if isinstance(tensor, Placeholder)
     ]
-    rewritten = [
-        getattr(m, _REWRITTEN[n]) for m in model.modules() if (n := type(m).__name__) in _REWRITTEN
-    ]
+    rewritten = rewritten_layers(model)
     # Tied parameters are packed together or not at all, and stay one in memory.
     reasons = {}
     for module, name, tensor in found:
@@ -64,6 +62,13 @@ def fill(model: nn.Module, files: Files) -> dict[str, list[str]]:
         weights = {name: read(assembly) for name, assembly in assemblies.items()}
         pack(module, kind, weights, keeps_forward=extends_forward(module))
     return expanded
+
+
+def rewritten_layers(model: nn.Module) -> list[nn.Module]:
+    """Those whose weight the model writes to when it runs."""
+    return [
+        getattr(m, _REWRITTEN[n]) for m in model.modules() if (n := type(m).__name__) in _REWRITTEN
+    ]
 
 
 def stored_names(module: nn.Module) -> dict[str, list[list[str]]]:

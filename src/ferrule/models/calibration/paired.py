@@ -30,7 +30,8 @@ def run(
 ) -> None:
     """`model` has placeholders. `on_cache` gets a layer's number and its two maxima."""
     streams = _Streams(fitter, tuple(windows.shape))
-    layers = {m: _take_placeholders(m, fitter) for m in model.modules()}
+    rewritten = packing.rewritten_layers(model)
+    layers = {m: _take_placeholders(m, fitter, m in rewritten) for m in model.modules()}
     model.to(windows.device)
     for module, assemblies in layers.items():
         if assemblies:
@@ -114,7 +115,9 @@ class _Streams:
         return y.reshape(shape)
 
 
-def _take_placeholders(module: nn.Module, fitter: Fitter) -> dict[str, Assembly]:
+def _take_placeholders(
+    module: nn.Module, fitter: Fitter, is_rewritten: bool
+) -> dict[str, Assembly]:
     """Those of a layer that can be paired. Any other module gets its plain weights."""
     taken = {}
     for owner in (module._parameters, module._buffers):
@@ -127,7 +130,7 @@ def _take_placeholders(module: nn.Module, fitter: Fitter) -> dict[str, Assembly]
             else:
                 is_stack = kind in _PAIRED and name in experts.STACKS
                 fits = is_stack and assembly.transposed == experts.is_transposed(module)
-            if fits:
+            if fits and not is_rewritten:
                 taken[name], owner[name] = assembly, None
             else:
                 fitter.expanded.update(original.name for original in assembly.originals)
