@@ -64,7 +64,7 @@ class StandIn:
             if step.target.format and not re.search(self.idle, name):
                 store.put_input_amax(name, self.input_amax(name))
                 if re.search(self.rare, name):
-                    reasons[name] = f"it saw only {len(reasons) + 2} tokens"
+                    reasons[name] = "it saw too few tokens"
                 else:
                     groups[fused_group(step.source.module)].append(step)
         for layer in range(4):

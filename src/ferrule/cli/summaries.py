@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -12,7 +11,6 @@ from ferrule.checkpoint.reports import CheckReport, Report, TensorReport
 from ferrule.cli.terminal import print_table, say
 
 _SHOWN = 20
-_TOKENS = re.compile(r"\d[\d,]* tokens?")
 
 
 def print_report(report: Report) -> None:
@@ -85,9 +83,8 @@ def _by_pattern(tensors: Iterable[TensorReport]) -> list[list[TensorReport]]:
 
 
 def _cause(tensor: TensorReport) -> str:
-    """The reason, without the numbers of any tensor that it names, or its count of tokens."""
-    reason = _TOKENS.sub("tokens", tensor.reason)
-    return " ".join(pattern(word) if "." in word else word for word in reason.split())
+    """The reason, without the numbers of any tensor that it names."""
+    return " ".join(pattern(word) if "." in word else word for word in tensor.reason.split())
 
 
 def _title(group: Sequence[TensorReport]) -> str:

@@ -153,9 +153,9 @@ def test_weights_that_saw_too_little_get_the_usual_codes(calibrator, mixture, ou
     for name in (name for name in tensors if "_proj" in name):
         assert (tensors[name].tobytes() == usual[name].tobytes()) == ("experts.1." in name)
     left = [t for t in report.tensors if t.action == "quantized" and not t.calibrated]
-    assert len(left) == 9 and all("it saw only" in tensor.reason for tensor in left)
+    assert len(left) == 9 and all("it saw too few" in tensor.reason for tensor in left)
     (warning,) = report.warnings
-    assert warning.startswith("9 weights are quantized without calibration (it saw only * tokens)")
+    assert warning.startswith("9 weights are quantized without calibration (it saw too few tokens)")
     assert "model.layers.*.mlp.experts.1.up_proj.weight" in warning
 
 
@@ -423,7 +423,7 @@ def test_an_interrupted_writer_needs_no_second_calibration(calibrator, dense, ou
     report = calibrate(dense, out)
 
     assert calibrator.calls == ["run"] and report.resumed_shards == 1
-    assert "it saw only" in entry_of(report, DOWN).reason
+    assert "it saw too few" in entry_of(report, DOWN).reason
 
 
 def test_the_store_outlasts_a_killed_process(calibrator, dense, out):
@@ -455,7 +455,7 @@ def test_the_command_lists_what_was_not_calibrated(calibrator, mixture, out, cap
     assert command(mixture, out, *flags) == 0
 
     printed = capsys.readouterr().out
-    assert "Not calibrated:\n  it saw only * tokens\n" in printed
+    assert "Not calibrated:\n  it saw too few tokens\n" in printed
     assert "nvfp4 (rule search), calibrated, 5." in printed
 
 

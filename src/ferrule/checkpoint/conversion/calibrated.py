@@ -23,7 +23,7 @@ from ferrule.checkpoint.dialects.base import Dialect
 from ferrule.checkpoint.dialects.model import Model
 from ferrule.checkpoint.files.source import Location
 from ferrule.checkpoint.files.staging import Staging
-from ferrule.checkpoint.findings import listed, pattern, starred
+from ferrule.checkpoint.findings import listed
 from ferrule.checkpoint.parallel.coordinator import Coordinator
 from ferrule.checkpoint.parallel.workers import Progress
 from ferrule.core import extras
@@ -211,8 +211,7 @@ def _with_codes(step: Step, store: Store, reasons: Mapping[str, str]) -> Step:
 def _fallbacks(reasons: Mapping[str, str]) -> Iterator[str]:
     groups: dict[str, list[str]] = defaultdict(list)
     for name, reason in reasons.items():
-        groups[pattern(reason)].append(name)
-    for names in groups.values():
+        groups[reason].append(name)
+    for reason, names in groups.items():
         subject = "1 weight is" if len(names) == 1 else f"{len(names):,} weights are"
-        reason = starred([reasons[name] for name in names])
         yield f"{subject} quantized without calibration ({reason}): {listed(names)}"
