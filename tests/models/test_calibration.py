@@ -324,6 +324,15 @@ def test_too_few_tokens_are_refused_and_a_short_text_gets_a_warning(original, ca
     assert not any("gives only" in w for w in enough.warnings)
 
 
+def test_a_weight_whose_inputs_are_zero_is_listed_as_such(plain, calibrate, tmp_path):
+    tensors = tensors_of(plain("llama"))
+    tensors["model.layers.0.mlp.up_proj.weight"].zero_()
+
+    report = calibrate(rewrite(plain("llama"), tmp_path / "in", tensors), text=None, tokens=128)
+
+    assert any("(its inputs are all zero): model.layers.0.mlp.down" in w for w in report.warnings)
+
+
 def test_a_weight_with_nan_is_named(plain, calibrate, tmp_path):
     tensors, name = tensors_of(plain("llama")), "model.layers.0.mlp.up_proj.weight"
     tensors[name][3, 5] = torch.nan

@@ -127,8 +127,10 @@ class Fitter:
             self._store.put_input_amax(name, inputs.amax)
 
         reason = ""
-        if len(inputs.original) < LEAST_TOKENS or not inputs.amax:
+        if len(inputs.original) < LEAST_TOKENS:
             reason = f"it saw fewer than {LEAST_TOKENS} tokens"
+        elif not inputs.amax:
+            reason = "its inputs are all zero"
         is_stack = len(step.source.shape) > 2
         if not self._store.has_weight(name):
             if reason:
