@@ -161,10 +161,9 @@ def test_a_weight_that_the_model_reads_without_its_layer_is_listed(original, cal
 def test_weights_that_the_model_rescales_in_place_are_listed(plain, calibrate):
     report = calibrate(plain("rwkv"), text=None, tokens=128)
 
-    left = [t.name for t in report.tensors if t.action == "quantized" and not t.calibrated]
-    assert {name.split(".", 3)[3] for name in left} == {
-        *("attention.output.weight", "feed_forward.value.weight")
-    }
+    (warning,) = [w for w in report.warnings if "without calibration" in w]
+    assert warning.startswith("4 weights")
+    assert "attention.output" in warning and "feed_forward.value" in warning
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
