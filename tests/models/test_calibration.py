@@ -1,7 +1,9 @@
 """Calibration on tiny models, judged by transformers' own loading of the results."""
 
+import gc
 import json
 import shutil
+import weakref
 
 import pytest
 
@@ -25,7 +27,7 @@ from tests.models.words import spelled, tokenizer
 from tests.support import run_python
 
 from ferrule.models import text  # isort: skip
-from ferrule.models.calibration import calibrator  # isort: skip
+from ferrule.models.calibration import calibrator, fitting  # isort: skip
 from ferrule.models.calibration.fitting import Fitter  # isort: skip
 
 GENERATOR = torch.Generator().manual_seed(0)
@@ -192,6 +194,30 @@ def test_an_expert_that_gets_no_tokens_has_the_data_free_codes(
         assert (ours[name].dequantize() == usual[name].dequantize())[index].all() == (expert == 2)
     (warning,) = [w for w in report.warnings if "fewer than 128 tokens" in w]
     assert ("down_proj[2]" if family == "gpt_oss" else names[2]) in warning
+
+
+def test_no_layers_matrices_outlive_their_turn(deep, calibrate, monkeypatch):
+    """The collector is off, because it would come too late for a large model."""
+    live, counts = weakref.WeakValueDictionary(), []
+
+    def watched(function):
+        def call(*arguments):
+            result = function(*arguments)
+            live[len(counts)] = result
+            counts.append(len(live))
+            return result
+
+        return call
+
+    for name in ("_values", "hessian_of"):
+        monkeypatch.setattr(fitting, name, watched(getattr(fitting, name)))
+    gc.disable()
+    try:
+        calibrate(deep)
+    finally:
+        gc.enable()
+
+    assert len(counts) == 3 * (7 + 4) and max(counts) <= 3
 
 
 def test_the_model_writes_its_own_text_and_two_runs_give_the_same_bytes(plain, calibrate, tmp_path):

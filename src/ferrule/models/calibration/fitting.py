@@ -45,7 +45,7 @@ class _Inputs:
         self.quantized = fake_quantize(given, recipe) if recipe and len(given) else given
         #: The quantized model's, each times how much its token counts.
         self.weighted = self.quantized
-        self.rounding = functools.cache(self._rounding)
+        self._roundings: dict[Format, Rounding] = {}
 
     @functools.cached_property
     def hessian(self) -> Tensor:
@@ -56,8 +56,10 @@ class _Inputs:
         """How the error of the inputs goes with the inputs."""
         return self.original.T @ self.weighted - self.hessian
 
-    def _rounding(self, format: Format) -> Rounding:
-        return Rounding(self.hessian, format)
+    def rounding(self, format: Format) -> Rounding:
+        if format not in self._roundings:
+            self._roundings[format] = Rounding(self.hessian, format)
+        return self._roundings[format]
 
 
 class Fitter:
