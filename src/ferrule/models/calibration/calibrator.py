@@ -18,14 +18,16 @@ from ferrule.checkpoint.dialects.model import Model
 from ferrule.checkpoint.model.families import Role
 from ferrule.checkpoint.parallel.workers import Progress
 from ferrule.core.errors import CheckpointError, Code, Error
-from ferrule.models import classes, text
+from ferrule.models import attribution, classes, text
 from ferrule.models.api import from_pretrained
-from ferrule.models.calibration import costs, paired
+from ferrule.models.calibration import paired
 from ferrule.models.calibration.fitting import LEAST_TOKENS, Fitter
 from ferrule.models.files import Files
 from ferrule.models.generation import load_tokenizer
 from ferrule.models.loading import Loader
 
+#: Costs need a backward pass. More tokens, or weighing them by GPTQ's gain, choose no better.
+_COST_TOKENS: Final = 4096
 #: Many processors are slow in narrower types, so a model up to this size runs whole in float32.
 _FLOAT32_PARAMETERS: Final = 2 * 10**9
 _LAYERS: Final = (Role.LINEAR, Role.STACKED, Role.TOWER)
@@ -59,7 +61,9 @@ class Calibrator:
             )
 
     def costs(self, steps: Sequence[Step], store: Store, progress: Progress) -> dict[str, float]:
+        """They are those of the data-free rule, which needs no run of its own."""
         windows = self._tokens(store, progress, "Measuring costs")
+        windows = windows[:: max(windows.numel() // _COST_TOKENS, 1)]
         recipes = Counter(step.recipe for step in steps if step.recipe)
         recipe = min(recipes, key=lambda one: (one.element.bits, -recipes[one]))
         with _running():
@@ -70,7 +74,7 @@ class Calibrator:
                 servers_only=True,
                 quantize_activations=False,
             )
-            return costs.costs(packed, self._whole(), windows, recipe._format, progress)
+            return attribution.costs(packed, self._whole(), windows, progress)
 
     def run(self, steps: Sequence[Step], store: Store, progress: Progress) -> dict[str, str]:
         windows = self._tokens(store, progress, "Calibrating").to(self._device)

@@ -39,10 +39,10 @@ def run(
         elif type(module).__name__.endswith("Norm"):
             module.register_forward_pre_hook(lambda _, args: streams.at_norm(*args[:1]))
     options = cache.measuring(model, on_cache) if on_cache else {"use_cache": False}
-    run_layers(model, windows.repeat(2, 1), **options)
+    _run_layers(model, windows.repeat(2, 1), **options)
 
 
-def run_layers(model: Any, tokens: Tensor, **options: Any) -> None:
+def _run_layers(model: Any, tokens: Tensor, **options: Any) -> None:
     """One call of the model, which ends before the logits."""
     with contextlib.ExitStack() as hooks, contextlib.suppress(_FinishedError):
         if (head := model.get_output_embeddings()) is not None:

@@ -77,11 +77,6 @@ class Rounding:
         self._factor = _factor(self._hessian)
         self._kernel = RoundWithFeedback(format.element).kernel()
 
-    @property
-    def share_left(self) -> float:
-        """The squared error at the layer's output, as a share of that of rounding to nearest."""
-        return float(self._factor.diagonal().square().sum() / self._hessian.trace())
-
     def divide(self, matrix: Tensor) -> Tensor:
         """`matrix @ inverse(hessian)`."""
         columns, factor = self._order.columns, self._factor
