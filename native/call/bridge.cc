@@ -81,8 +81,7 @@ PyObject* allocate_in_framework(const ArrayBridge& bridge, Value& value, int sto
                                   value.device.device_id));
   if (!array) return nullptr;
   Value made;
-  Storage storage;
-  if (!read_array(bridge, array.get(), made, storage) ||
+  if (!read_array(bridge, array.get(), made) ||
       made.device.device_type != value.device.device_type) {
     return PyErr_Format(PyExc_RuntimeError, "the framework did not allocate a usable output");
   }
@@ -124,7 +123,8 @@ PyObject* make_bridge(PyObject*, PyObject* args) {
   return guarded([&] { return PyCapsule_New(new ArrayBridge(bridge), kBridgeCapsule, nullptr); });
 }
 
-bool read_array(const ArrayBridge& bridge, PyObject* array, Value& value, Storage& storage) {
+bool read_array(const ArrayBridge& bridge, PyObject* array, Value& value) {
+  Storage& storage = value.storage;
   bool read;
   if (bridge.exchange != nullptr) {
     read = PyObject_TypeCheck(array, bridge.array_type) &&

@@ -17,21 +17,13 @@ struct ArrayBridge {
   bool resizes_storage;  // Whether its arrays are torch's, whose memory can shrink under them.
 };
 
-// What `Value` does not say about an array.
-struct Storage {
-  bool read_only;
-  bool addressable;  // Aligned items in native byte order, a whole number of items apart.
-  bool unpacked;     // A type that kernels take packed, with a byte per element.
-};
-
 inline constexpr char kBridgeCapsule[] = "ferrule.bridge";
 
 // make_bridge(array_type, exchange_capsule, raw, held_types, copy, allocate, adopts_memory)
 PyObject* make_bridge(PyObject* module, PyObject* args);
 
 // False, with no exception set, if `array` is not one that `bridge` can read.
-[[nodiscard]] bool read_array(const ArrayBridge& bridge, PyObject* array, Value& value,
-                              Storage& storage);
+[[nodiscard]] bool read_array(const ArrayBridge& bridge, PyObject* array, Value& value);
 
 // A new array with `value`'s dtype, shape and device; fills in the rest of `value`.
 PyObject* allocate_array(const ArrayBridge& bridge, Value& value);

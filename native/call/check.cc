@@ -14,14 +14,36 @@ class Checker {
     std::fill_n(frame_.types, kMaxNames, -1);
     frame_.device = {kDLCPU, 0};
     for (int i = 0; i < plan_.input_count; ++i) {
-      const Parameter& parameter = plan_.parameters[i];
-      const Value& value = frame_.values[i];
-      if (parameter.kind == Kind::kArray) continue;
-      if (parameter.dim >= 0) fix_size(parameter.dim, value.scalar.v_int64);
-      if (parameter.type_variable >= 0 && !fix_type(parameter.type_variable, value.dtype)) {
+      if (frame_.values[i].present && !fix_by_value(plan_.parameters[i], frame_.values[i])) {
         return false;
       }
     }
+    if (plan_.list_count == 0) return match_arrays();
+    if (frame_.length < 0) frame_.set_length(plan_, 0);
+    for (item_ = 0; item_ < std::max<int64_t>(frame_.length, 1); ++item_) {
+      fixed_sizes_ &= ~plan_.item_dims;
+      fixed_groups_ &= ~plan_.item_groups;
+      if (!match_arrays()) return false;
+    }
+    return true;
+  }
+
+ private:
+  // What a scalar fixes, or the length of a list.
+  bool fix_by_value(const Parameter& parameter, const Value& value) {
+    for (size_t i = 0; i < parameter.fixes.size(); ++i) {
+      if (parameter.fixes[i] < 0) continue;
+      fix_size(parameter.fixes[i], parameter.kind == Kind::kInt ? value.scalar.v_int64
+                                   : parameter.kind == Kind::kTuple
+                                       ? frame_.integers[value.first + i]
+                                       : frame_.length);
+    }
+    return parameter.kind != Kind::kDType || parameter.type_variable < 0 ||
+           fix_type(parameter.type_variable, value.dtype);
+  }
+
+  // With the current item in place of each list.
+  bool match_arrays() {
     // A uint8 array may only carry a type, so the others fix the variables first.
     const auto fixes_type = [&](const Parameter& parameter, Value& value) {
       return value.dtype == dtype_table.uint8 || match_type(parameter, value);
@@ -32,25 +54,77 @@ class Checker {
     const auto computes = [&](const Parameter& parameter, Value& value) {
       return match_expressions(parameter, value);
     };
-    if (!each_array(0, plan_.input_count, fixes_type) || !each_array(0, plan_.count(), matches) ||
-        !each_array(0, plan_.count(), computes)) {
+    if (!each_input(fixes_type) || !each_input(matches) || !solve() || !each_input(computes)) {
       return false;
     }
+    for (const Expression& constraint : plan_.constraints) {
+      int64_t holds;
+      // One that names a dim of an absent argument does not apply.
+      if (is_fixed(constraint.names) && !(constraint.evaluate(frame_.sizes, holds) && holds)) {
+        return false;
+      }
+    }
     for (int i = plan_.input_count; i < plan_.count(); ++i) {
-      Value& value = frame_.values[i];
-      if (!value.present && !derive_output(plan_.parameters[i], value)) return false;
+      const Parameter& parameter = plan_.parameters[i];
+      Value &whole = frame_.values[i], &value = at(i);
+      const bool has_no_items = parameter.list >= 0 && frame_.length == 0;
+      const bool is_known = has_no_items || is_fixed(parameter);
+      whole.omitted = parameter.optional && !(is_known && meets_condition(parameter));
+      if (whole.omitted ? whole.present : !is_known) return false;
+      if (whole.omitted || has_no_items) continue;
+      if (!(value.present ? matches(parameter, value) && computes(parameter, value)
+                          : derive_output(parameter, value))) {
+        return false;
+      }
     }
     return true;
   }
 
- private:
+  Value& at(int index) {
+    const Parameter& parameter = plan_.parameters[index];
+    return parameter.list < 0 ? frame_.values[index] : frame_.item(parameter, item_);
+  }
+
   template <typename Check>
-  bool each_array(int begin, int end, Check passes) {
-    for (int i = begin; i < end; ++i) {
+  bool each_input(Check passes) {
+    for (int i = 0; i < plan_.input_count; ++i) {
       const Parameter& parameter = plan_.parameters[i];
-      Value& value = frame_.values[i];
+      Value& value = at(i);
       if (parameter.kind == Kind::kArray && value.present && !passes(parameter, value))
         return false;
+    }
+    return true;
+  }
+
+  bool is_fixed(uint32_t names) const { return (names & ~fixed_sizes_) == 0; }
+  bool is_fixed(const Parameter& parameter) const {
+    return is_fixed(parameter.names) && declared_type(parameter) >= 0 &&
+           (parameter.group < 0 || fixed_groups_ >> parameter.group & 1);
+  }
+
+  bool meets_condition(const Parameter& output) const {
+    if (output.condition < 0) return true;
+    const Value& value = frame_.values[output.condition];
+    return value.present &&
+           (plan_.parameters[output.condition].kind != Kind::kBool || value.scalar.v_int64);
+  }
+
+  bool solve() {
+    for (bool found = !plan_.solutions.empty(); std::exchange(found, false);) {
+      for (const auto& [index, dim, slot, expression] : plan_.solutions) {
+        const Parameter& parameter = plan_.parameters[index];
+        const Value& value = at(index);
+        if (!value.present || is_fixed(1u << slot) || !is_fixed(expression.names)) continue;
+        const int extra = value.shape.rank - static_cast<int>(parameter.dims.size());
+        int64_t solved;
+        if (!expression.evaluate(frame_.sizes, solved,
+                                 value.shape.sizes[axis(parameter, dim, extra)]) ||
+            solved < 0) {
+          return false;
+        }
+        fix_size(slot, solved);
+        found = true;
+      }
     }
     return true;
   }
@@ -132,19 +206,19 @@ class Checker {
       }
     }
     for (int i = 0; i < count; ++i) {
-      const Expression& dim = parameter.dims[i];
-      if (dim.size() == 1 && dim[0].first == Op::kName && !(fixed_sizes_ >> dim[0].second & 1)) {
-        fix_size(dim[0].second, value.shape.sizes[axis(parameter, i, extra)]);
+      if (const int64_t slot = parameter.dims[i].lone_name(); slot >= 0 && !is_fixed(1u << slot)) {
+        fix_size(slot, value.shape.sizes[axis(parameter, i, extra)]);
       }
     }
     return true;
   }
 
   bool match_expressions(const Parameter& parameter, const Value& value) const {
+    if (!is_fixed(parameter.names)) return false;
     const int count = static_cast<int>(parameter.dims.size());
     for (int i = 0; i < count; ++i) {
       int64_t size;
-      if (!evaluate(parameter.dims[i], size) ||
+      if (!parameter.dims[i].evaluate(frame_.sizes, size) ||
           size != value.shape.sizes[axis(parameter, i, value.shape.rank - count)]) {
         return false;
       }
@@ -162,7 +236,7 @@ class Checker {
     int64_t* sizes = value.shape.sizes;
     if (extra > 0) std::copy_n(groups_[parameter.group].sizes, extra, sizes + parameter.group_at);
     for (int i = 0; i < count; ++i) {
-      if (!evaluate(parameter.dims[i], sizes[axis(parameter, i, extra)])) return false;
+      if (!parameter.dims[i].evaluate(frame_.sizes, sizes[axis(parameter, i, extra)])) return false;
     }
     int64_t bytes = dtype_row(value.dtype).itemsize;
     for (int i = 0; i < value.shape.rank; ++i) {
@@ -173,33 +247,9 @@ class Checker {
     return storable(value);
   }
 
-  bool evaluate(const Expression& dim, int64_t& result) const {
-    int64_t stack[kMaxNesting + 1];
-    int depth = 0;
-    result = 0;
-    for (const auto& [op, operand] : dim) {
-      if (op == Op::kNumber || op == Op::kName) {
-        stack[depth++] = result;
-        result = op == Op::kNumber ? operand : frame_.sizes[operand];
-      } else if (!apply(op, stack[--depth], result, result)) {
-        return false;
-      }
-    }
-    return true;
-  }
-
-  static bool apply(Op op, int64_t left, int64_t right, int64_t& result) {
-    if (op == Op::kAdd) return !__builtin_add_overflow(left, right, &result);
-    if (op == Op::kSubtract) return !__builtin_sub_overflow(left, right, &result);
-    if (op == Op::kMultiply) return !__builtin_mul_overflow(left, right, &result);
-    if (right <= 0) return false;
-    result = left / right + (left % right > 0);
-    if (op == Op::kDivide) return left % right == 0;
-    return op == Op::kCeilDivide || !__builtin_mul_overflow(result, right, &result);
-  }
-
   const Plan& plan_;
   Frame& frame_;
+  int64_t item_ = 0;
   bool placed_ = false;
   uint32_t fixed_sizes_ = 0;
   uint32_t fixed_groups_ = 0;

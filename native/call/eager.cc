@@ -10,7 +10,7 @@
 namespace ferrule::call {
 namespace {
 
-// Takes only exact Python types. Operation.arrange converts or explains the others.
+// Takes only exact Python types. Dispatcher.arrange converts or explains the others.
 bool read_scalar(Kind kind, PyObject* object, Value& value) {
   TVMFFIAny& scalar = value.scalar = {};
   if (kind == Kind::kInt && PyLong_CheckExact(object)) {
@@ -41,6 +41,14 @@ bool read_scalar(Kind kind, PyObject* object, Value& value) {
   return row >= 0;
 }
 
+// A copy, because another thread may change a list while the kernel runs. Null for other objects.
+Ref items_of(PyObject* object) {
+  const bool has_items = PyList_CheckExact(object) || PyTuple_CheckExact(object);
+  Ref items(has_items ? PySequence_Tuple(object) : nullptr);
+  if (!items) PyErr_Clear();
+  return items;
+}
+
 class EagerCall {
  public:
   EagerCall(Plan& plan, const ArrayBridge& bridge) : plan_(plan), bridge_(bridge) {}
@@ -52,7 +60,9 @@ class EagerCall {
   }
 
   PyObject* run(PyObject* args, PyObject* kwargs) {
-    if (!read(args, kwargs) || !check(plan_, frame_)) return Py_NewRef(Py_NotImplemented);
+    if (!read(args, kwargs) || !check(plan_, frame_) || !omits_what_is_declined()) {
+      return Py_NewRef(Py_NotImplemented);
+    }
     SharedImplementation implementation = find_implementation(plan_, frame_);
     if (implementation == nullptr) implementation = resolve_implementation(plan_, frame_);
     if (implementation == nullptr || !check_written() || !prepare_inputs() || !allocate()) {
@@ -89,14 +99,41 @@ class EagerCall {
       PyObject* object = i < positional ? PyTuple_GetItem(args, i) : keyword(parameter.key);
       if (object == nullptr) object = parameter.fallback;
       value.present = false;
-      if (parameter.kind != Kind::kArray) {
-        if (!read_scalar(parameter.kind, object, value)) return false;
-      } else if (object != Py_None || !parameter.optional) {
-        if (!read_array(bridge_, object, value, storage_[i])) return false;
-      }
+      if (object == Py_None && parameter.optional) continue;
+      if (!read_value(parameter, object, value)) return false;
       if (parameter.mut) written_ |= 1u << i;
     }
     return read_outputs(keyword(kOut)) && unused == 0;
+  }
+
+  bool read_value(const Parameter& parameter, PyObject* object, Value& value) {
+    if (parameter.list >= 0) return value.present = read_list(parameter, object, value);
+    if (parameter.kind == Kind::kArray) return read_array(bridge_, object, value);
+    return value.present = parameter.kind == Kind::kTuple
+                               ? read_tuple(parameter, object, value)
+                               : read_scalar(parameter.kind, object, value);
+  }
+
+  bool read_list(const Parameter& parameter, PyObject* list, Value& value) {
+    PyObject* items = made_for_lists_.emplace_back(items_of(list)).get();
+    if (items == nullptr || !frame_.set_length(plan_, PyTuple_Size(items))) return false;
+    value.owner = list;
+    for (int64_t i = 0; i < frame_.length; ++i) {
+      if (!read_array(bridge_, PyTuple_GetItem(items, i), frame_.item(parameter, i))) return false;
+    }
+    return true;
+  }
+
+  bool read_tuple(const Parameter& parameter, PyObject* tuple, Value& value) {
+    const Ref items = items_of(tuple);
+    if (!items) return false;
+    value.first = static_cast<int>(frame_.integers.size());
+    value.count = static_cast<int>(PyTuple_Size(items.get()));
+    for (int i = 0; i < value.count; ++i) {
+      if (!read_scalar(Kind::kInt, PyTuple_GetItem(items.get(), i), value)) return false;
+      frame_.integers.push_back(value.scalar.v_int64);
+    }
+    return parameter.length < 0 || parameter.length == value.count;
   }
 
   bool read_outputs(PyObject* out) {
@@ -109,106 +146,160 @@ class EagerCall {
       if (!given || plan_.parameters[i].scratch) continue;
       if (taken == available) return false;
       PyObject* array = several ? PyTuple_GetItem(out, taken) : out;
-      if (!read_array(bridge_, array, frame_.values[i], storage_[i])) return false;
-      written_ |= 1u << i;
       ++taken;
+      if (array == Py_None) {
+        declined_ |= 1u << i;
+      } else {
+        if (!read_value(plan_.parameters[i], array, frame_.values[i])) return false;
+        written_ |= 1u << i;
+      }
     }
     return taken == available;
   }
 
+  bool omits_what_is_declined() const {
+    for (int i = plan_.input_count; declined_ != 0 && i < plan_.count(); ++i) {
+      if (declined_ >> i & 1 && !frame_.values[i].omitted) return false;
+    }
+    return true;
+  }
+
   bool is_written(int index) const { return written_ >> index & 1; }
 
-  // A written array, other than `index` itself, that may share its memory; or -1.
-  int overlapping_writer(int index) const {
+  template <typename Visit>
+  bool each_written(Visit visit) {
     for (int i = 0; written_ != 0 && i < plan_.count(); ++i) {
-      if (i != index && is_written(i) && may_overlap(frame_.values[i], frame_.values[index])) {
-        return i;
+      const auto with_parameter = [&](Value& value) { return visit(plan_.parameters[i], value); };
+      if (is_written(i) && !frame_.each_array(plan_, i, with_parameter)) return false;
+    }
+    return true;
+  }
+
+  std::string name_of(const Value& value) const {
+    for (int i = 0; i < plan_.count(); ++i) {
+      const Parameter& parameter = plan_.parameters[i];
+      if (&frame_.values[i] == &value) return parameter.name;
+      for (int64_t item = 0; parameter.list >= 0 && item < frame_.length; ++item) {
+        if (&frame_.item(parameter, item) != &value) continue;
+        return parameter.name + "[" + std::to_string(item) + "]";
       }
     }
-    return -1;
+    return "";
+  }
+
+  // A written array, other than `value` itself, that may share its memory; or null.
+  const Value* overlapping_writer(const Value& value) {
+    if (plan_.list_count > 0) return writers_.overlapping(value);
+    const Value* found = nullptr;
+    each_written([&](const Parameter&, const Value& other) {
+      if (&other != &value && may_overlap(other, value)) found = &other;
+      return found == nullptr;
+    });
+    return found;
   }
 
   // A copy would lose what the kernel writes, so such an array must do as it is.
   bool check_written() {
-    for (int i = 0; written_ != 0 && i < plan_.count(); ++i) {
-      if (!is_written(i)) continue;
-      const Parameter& parameter = plan_.parameters[i];
-      Value& value = frame_.values[i];
-      const Storage& storage = storage_[i];
+    if (plan_.list_count > 0) {
+      each_written([&](const Parameter&, const Value& value) { return writers_.add(value), true; });
+      writers_.sort();
+    }
+    return each_written([&](const Parameter& parameter, Value& value) {
       std::string problem;
-      if (storage.read_only) {
+      if (value.storage.read_only) {
         problem = "writable, but it is read-only";
-      } else if (storage.unpacked) {
+      } else if (value.storage.unpacked) {
         problem = "packed in uint8, but it has a byte for each element";
-      } else if (!storage.addressable) {
+      } else if (!value.storage.addressable) {
         problem = "aligned and in native byte order, but it is not";
       } else if (!parameter.strided && !is_contiguous(value)) {
         problem = "contiguous, but it has other strides";
       } else if (may_overlap_itself(value)) {
         problem = "free of overlap, but its elements share memory";
-      } else if (const int other = overlapping_writer(i); other >= 0) {
-        problem = "apart from " + plan_.parameters[other].name + ", but they may share memory";
+      } else if (const Value* other = overlapping_writer(value)) {
+        problem = "apart from " + name_of(*other) + ", but they may share memory";
       } else {
         if (!parameter.strided) value.set_contiguous_strides();
-        continue;
+        return true;
       }
-      raise({"ferrule.layout", parameter.name + " is written, so it is expected to be " + problem,
+      raise({"ferrule.layout", name_of(value) + " is written, so it is expected to be " + problem,
              ""});
       return false;
+    });
+  }
+
+  bool prepare_inputs() {
+    for (int i = 0; i < plan_.input_count; ++i) {
+      const auto prepare = [&](Value& value) { return prepare_input(plan_.parameters[i], value); };
+      if (frame_.values[i].present && !is_written(i) && !frame_.each_array(plan_, i, prepare)) {
+        return false;
+      }
     }
     return true;
   }
 
-  // Copies the inputs that the kernel cannot read as they lie, or would overwrite while it reads.
-  bool prepare_inputs() {
-    for (int i = 0; i < plan_.input_count; ++i) {
-      const Parameter& parameter = plan_.parameters[i];
-      Value& value = frame_.values[i];
-      if (!value.present || is_written(i)) continue;
-      const bool unpacked = storage_[i].unpacked;
-      if (storage_[i].addressable && !unpacked && (parameter.strided || is_contiguous(value)) &&
-          overlapping_writer(i) < 0) {
-        if (!parameter.strided) value.set_contiguous_strides();
-        continue;
-      }
-      if (!keep(PyObject_CallFunctionObjArgs(bridge_.copy, value.owner, nullptr), value))
-        return false;
-      Value copy;
-      if (!read_array(bridge_, value.owner, copy, storage_[i]) ||
-          (!unpacked && !is_contiguous(copy))) {
-        raise({"ferrule.INTERNAL", "the copy of " + parameter.name + " is not contiguous", ""});
-        return false;
-      }
-      value.data = copy.data;
-      const int64_t bytes = value.set_contiguous_strides();
-      if (unpacked) {
-        pack_in_place(static_cast<uint8_t*>(value.data), bytes, dtype_row(value.dtype).lanes);
-      }
+  // Copies an input that the kernel cannot read as it lies, or would overwrite while it reads.
+  bool prepare_input(const Parameter& parameter, Value& value) {
+    const bool unpacked = value.storage.unpacked;
+    if (value.storage.addressable && !unpacked && (parameter.strided || is_contiguous(value)) &&
+        overlapping_writer(value) == nullptr) {
+      if (!parameter.strided) value.set_contiguous_strides();
+      return true;
+    }
+    if (!keep(PyObject_CallFunctionObjArgs(bridge_.copy, value.owner, nullptr), value))
+      return false;
+    Value copy;
+    if (!read_array(bridge_, value.owner, copy) || (!unpacked && !is_contiguous(copy))) {
+      raise({"ferrule.INTERNAL", "the copy of " + name_of(value) + " is not contiguous", ""});
+      return false;
+    }
+    value.data = copy.data;
+    const int64_t bytes = value.set_contiguous_strides();
+    if (unpacked) {
+      pack_in_place(static_cast<uint8_t*>(value.data), bytes, dtype_row(value.dtype).lanes);
     }
     return true;
   }
 
   bool allocate() {
     for (int i = plan_.input_count; i < plan_.count(); ++i) {
-      Value& value = frame_.values[i];
-      if (value.present) continue;
-      if (!keep(allocate_array(bridge_, value), value)) {
-        if (PyErr_ExceptionMatches(PyExc_MemoryError)) {
-          PyErr_Clear();
-          const std::string bytes = std::to_string(value.set_contiguous_strides());
-          raise({"MemoryError",
-                 "cannot allocate " + bytes + " bytes for " + plan_.parameters[i].name, ""});
-        }
+      Value& whole = frame_.values[i];
+      if (whole.present || whole.omitted) continue;
+      if (!frame_.each_array(plan_, i, [&](Value& value) { return allocate(value); })) return false;
+      if (plan_.parameters[i].list >= 0 && !keep(new_list(plan_.parameters[i]), whole))
         return false;
-      }
-      value.present = true;
+      whole.present = true;
     }
     return true;
   }
 
+  bool allocate(Value& value) {
+    if (keep(allocate_array(bridge_, value), value)) return true;
+    if (PyErr_ExceptionMatches(PyExc_MemoryError)) {
+      PyErr_Clear();
+      const std::string bytes = std::to_string(value.set_contiguous_strides());
+      raise({"MemoryError", "cannot allocate " + bytes + " bytes for " + name_of(value), ""});
+    }
+    return false;
+  }
+
+  PyObject* new_list(const Parameter& parameter) const {
+    PyObject* list = PyList_New(frame_.length);
+    for (int64_t i = 0; list != nullptr && i < frame_.length; ++i) {
+      PyList_SetItem(list, i, Py_NewRef(frame_.item(parameter, i).owner));
+    }
+    return list;
+  }
+
   bool keep(PyObject* array, Value& value) {
-    if (array != nullptr) value.owner = made_[made_count_++] = array;
-    return array != nullptr;
+    if (array == nullptr) return false;
+    if (plan_.list_count > 0) {
+      made_for_lists_.push_back(Ref(array));
+    } else {
+      made_[made_count_++] = array;
+    }
+    value.owner = array;
+    return true;
   }
 
   PyObject* results() const {
@@ -217,7 +308,7 @@ class EagerCall {
     for (int i = 0; i < plan_.count(); ++i) {
       const Parameter& parameter = plan_.parameters[i];
       if (i < plan_.input_count ? parameter.mut : !parameter.scratch) {
-        arrays[count++] = frame_.values[i].owner;
+        arrays[count++] = frame_.values[i].present ? frame_.values[i].owner : Py_None;
       }
     }
     if (count <= 1) return Py_NewRef(count == 1 ? arrays[0] : Py_None);
@@ -238,10 +329,13 @@ class EagerCall {
   Plan& plan_;
   const ArrayBridge& bridge_;
   Frame frame_;
-  Storage storage_[kMaxNames];
-  uint32_t written_ = 0;  // The caller's arrays that the kernel writes, a bit each.
+  uint32_t written_ = 0;   // The caller's arrays that the kernel writes, a bit each.
+  uint32_t declined_ = 0;  // The outputs that are None in `out`.
+  Extents writers_;
+  // A call without lists has few, and is spared the allocation.
   PyObject* made_[kMaxNames];
   int made_count_ = 0;
+  std::vector<Ref> made_for_lists_;
 };
 
 }  // namespace

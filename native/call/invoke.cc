@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstring>
+#include <string_view>
 
 #include "numpy_arrays.h"
 #include "python.h"
@@ -21,6 +22,8 @@ struct TensorObject {
   int64_t shape[kMaxRank];
   int64_t strides[kMaxRank];
   PyObject* owner;  // Set only if the function kept a reference past the call.
+  PyObject* borrowed_owner;
+  TensorObject* older;
 };
 
 // The low half counts strong references; the high half counts weak ones, plus one for the strong.
@@ -41,8 +44,9 @@ class Tensors {
   Tensors& operator=(const Tensors&) = delete;
 
   TVMFFIAny add(const Value& value) {
-    auto* object = objects_[count_] = new TensorObject;
-    owners_[count_++] = value.owner;
+    auto* object = new TensorObject;
+    object->older = std::exchange(newest_, object);
+    object->borrowed_owner = value.owner;
     object->header = {kSoleReference, kTVMFFITensor, 0, {delete_tensor}};
     object->tensor = {value.data,
                       value.device,
@@ -62,24 +66,33 @@ class Tensors {
     return any;
   }
 
+  // TVM FFI's own Array or Shape of `items`, which `maker` builds.
+  TVMFFIAny add(TVMFFIObjectHandle maker, std::vector<TVMFFIAny> items) {
+    TVMFFIAny& made = containers_.emplace_back();
+    if (TVMFFIFunctionCall(maker, items.data(), static_cast<int32_t>(items.size()), &made) != 0) {
+      throw std::bad_alloc();
+    }
+    return made;
+  }
+
   // Runs with the GIL wherever there are owners.
   ~Tensors() {
-    for (int i = 0; i < count_; ++i) {
-      TensorObject* object = objects_[i];
+    for (const TVMFFIAny& container : containers_) TVMFFIObjectDecRef(container.v_obj);
+    while (newest_ != nullptr) {
+      TensorObject* object = std::exchange(newest_, newest_->older);
       if (__atomic_load_n(&object->header.combined_ref_count, __ATOMIC_ACQUIRE) == kSoleReference) {
         delete object;
       } else {
-        if (owners_[i] != nullptr) park_if_python_exited();
-        object->owner = Py_XNewRef(owners_[i]);
+        if (object->borrowed_owner != nullptr) park_if_python_exited();
+        object->owner = Py_XNewRef(object->borrowed_owner);
         TVMFFIObjectDecRef(object);
       }
     }
   }
 
  private:
-  TensorObject* objects_[kMaxArguments];
-  PyObject* owners_[kMaxArguments];
-  int count_ = 0;
+  TensorObject* newest_ = nullptr;
+  std::vector<TVMFFIAny> containers_;
 };
 
 TVMFFIAny integer(int64_t value) {
@@ -89,15 +102,36 @@ TVMFFIAny integer(int64_t value) {
   return any;
 }
 
+TVMFFIObjectHandle global_function(std::string_view name) {
+  const TVMFFIByteArray bytes{name.data(), name.size()};
+  TVMFFIObjectHandle function = nullptr;
+  TVMFFIFunctionGetGlobal(&bytes, &function);
+  return function;
+}
+
+TVMFFIAny native_argument(const Plan& plan, const Frame& frame, int index, Tensors& tensors) {
+  if (index >= plan.count()) return integer(frame.sizes[index - plan.count()]);
+  const Parameter& parameter = plan.parameters[index];
+  const Value& value = frame.values[index];
+  if (!value.present) return {};
+  if (parameter.list < 0 && parameter.kind != Kind::kTuple) {
+    return parameter.kind == Kind::kArray ? tensors.add(value) : value.scalar;
+  }
+  static const TVMFFIObjectHandle kMakeArray = global_function("ffi.Array");
+  static const TVMFFIObjectHandle kMakeShape = global_function("ffi.Shape");
+  std::vector<TVMFFIAny> items;
+  for (int64_t i = 0; i < (parameter.list < 0 ? value.count : frame.length); ++i) {
+    items.push_back(parameter.list < 0 ? integer(frame.integers[value.first + i])
+                                       : tensors.add(frame.item(parameter, i)));
+  }
+  return tensors.add(parameter.list < 0 ? kMakeShape : kMakeArray, std::move(items));
+}
+
 // Selects the device around a launch and checks for errors after it. Null until CUDA is prepared.
 TVMFFIObjectHandle cuda_launcher() {
   static std::atomic<TVMFFIObjectHandle> cached{nullptr};
   TVMFFIObjectHandle launcher = cached.load();
-  if (launcher == nullptr) {
-    constexpr char kName[] = "ferrule.cuda.launch";
-    const TVMFFIByteArray name{kName, sizeof(kName) - 1};
-    if (TVMFFIFunctionGetGlobal(&name, &launcher) == 0) cached.store(launcher);
-  }
+  if (launcher == nullptr) cached.store(launcher = global_function("ferrule.cuda.launch"));
   return launcher;
 }
 
@@ -141,11 +175,33 @@ bool enter_on_device(TVMFFIObjectHandle function, const Frame& frame, TVMFFIAny*
   return done;
 }
 
+PyObject* python_view(const Value& value, bool writable) {
+  // In a tuple, which NumPy cannot see through: the view can never be made writable.
+  PyObject* base = PyTuple_Pack(1, value.owner != nullptr ? value.owner : Py_None);
+  return view_as_numpy(value, writable, base);
+}
+
+template <typename Make>
+PyObject* python_tuple(int64_t count, Make make) {
+  Ref tuple(PyTuple_New(count));
+  for (int64_t i = 0; tuple && i < count; ++i) {
+    PyObject* item = make(i);
+    if (item == nullptr) return nullptr;
+    PyTuple_SetItem(tuple.get(), i, item);
+  }
+  return tuple.release();
+}
+
 PyObject* python_argument(const Plan& plan, const Frame& frame, int index) {
   if (index >= plan.count()) return PyLong_FromLongLong(frame.sizes[index - plan.count()]);
   const Parameter& parameter = plan.parameters[index];
   const Value& value = frame.values[index];
+  if (!value.present) return Py_NewRef(Py_None);
   switch (parameter.kind) {
+    case Kind::kTuple:
+      return python_tuple(value.count, [&](int64_t i) {
+        return PyLong_FromLongLong(frame.integers[value.first + i]);
+      });
     case Kind::kInt:
       return PyLong_FromLongLong(value.scalar.v_int64);
     case Kind::kFloat:
@@ -159,10 +215,11 @@ PyObject* python_argument(const Plan& plan, const Frame& frame, int index) {
     case Kind::kArray:
       break;
   }
-  if (!value.present) return Py_NewRef(Py_None);
-  // In a tuple, which NumPy cannot see through: the view can never be made writable.
-  PyObject* base = PyTuple_Pack(1, value.owner != nullptr ? value.owner : Py_None);
-  return view_as_numpy(value, parameter.mut || index >= plan.input_count, base);
+  const bool writable = parameter.mut || index >= plan.input_count;
+  if (parameter.list < 0) return python_view(value, writable);
+  const Ref views(python_tuple(
+      frame.length, [&](int64_t i) { return python_view(frame.item(parameter, i), writable); }));
+  return views ? PySequence_List(views.get()) : nullptr;
 }
 
 }  // namespace
@@ -189,13 +246,15 @@ SharedImplementation resolve_implementation(Plan& plan, const Frame& frame) {
   const uint64_t generation = plan.generation;
   const Ref answer(PyObject_CallFunction(plan.resolve, "iiO", frame.device.device_type,
                                          frame.device.device_id, types.get()));
-  PyObject *entry, *order, *source;
-  if (!answer || !PyArg_ParseTuple(answer.get(), "OO!O", &entry, &PyList_Type, &order, &source)) {
+  PyObject *entry, *order, *source, *on_result;
+  if (!answer ||
+      !PyArg_ParseTuple(answer.get(), "OO!OO", &entry, &PyList_Type, &order, &source, &on_result)) {
     return nullptr;
   }
   const auto made = std::make_shared<Implementation>();
   made->owner = Py_NewRef(answer.get());
   made->callable = entry;
+  made->on_result = on_result;
   made->device = frame.device;
   std::copy_n(frame.types, kMaxNames, made->types);
   if (PyCapsule_IsValid(entry, kFunctionCapsule)) {
@@ -219,14 +278,7 @@ bool invoke_native(const Plan& plan, const Implementation& implementation, const
   TVMFFIAny* args = places + 2;
   int count = 0;
   for (const int index : implementation.order) {
-    if (index >= plan.count()) {
-      args[count++] = integer(frame.sizes[index - plan.count()]);
-    } else if (const Value& value = frame.values[index];
-               plan.parameters[index].kind != Kind::kArray) {
-      args[count++] = value.scalar;
-    } else {
-      args[count++] = value.present ? tensors.add(value) : TVMFFIAny{};
-    }
+    args[count++] = native_argument(plan, frame, index, tensors);
   }
   // Not a destructor: at exit, retaking the GIL ends a daemon thread by unwinding it.
   PyThreadState* state = has_gil ? PyEval_SaveThread() : nullptr;
@@ -243,15 +295,15 @@ bool invoke_native(const Plan& plan, const Implementation& implementation, const
 }
 
 bool invoke_python(const Plan& plan, const Implementation& implementation, const Frame& frame) {
-  const Ref args(PyTuple_New(static_cast<Py_ssize_t>(implementation.order.size())));
-  if (!args) return false;
-  Py_ssize_t position = 0;
-  for (const int index : implementation.order) {
-    PyObject* argument = python_argument(plan, frame, index);
-    if (argument == nullptr) return false;
-    PyTuple_SetItem(args.get(), position++, argument);
-  }
-  return Ref(PyObject_Call(implementation.callable, args.get(), nullptr)) != nullptr;
+  const std::vector<int>& order = implementation.order;
+  const Ref args(python_tuple(order.size(),
+                              [&](int64_t i) { return python_argument(plan, frame, order[i]); }));
+  const Ref result(args ? PyObject_Call(implementation.callable, args.get(), nullptr) : nullptr);
+  if (!result || result.get() == Py_None || implementation.on_result == nullptr) return !!result;
+  const Ref is_settled(
+      PyObject_CallFunctionObjArgs(implementation.on_result, args.get(), result.get(), nullptr));
+  if (is_settled.get() == Py_True) implementation.on_result = nullptr;
+  return !!is_settled;
 }
 
 }  // namespace ferrule::call

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <utility>
+#include <vector>
 
 #include "plan.h"
 
@@ -50,6 +51,29 @@ inline bool may_overlap(const Value& first, const Value& second) {
   const auto a = extent(first), b = extent(second);
   return a.first < b.second && b.first < a.second;
 }
+
+// Arrays by their addresses. Lists have too many to compare each with each.
+class Extents {
+ public:
+  void add(const Value& value) {
+    if (!value.shape.empty()) sorted_.emplace_back(extent(value), &value);
+  }
+  void sort() { std::sort(sorted_.begin(), sorted_.end()); }
+
+  // One other than `value` that it may overlap, or null. Where these overlap each other, that shows
+  // at least for the first of them.
+  const Value* overlapping(const Value& value) const {
+    if (value.shape.empty()) return nullptr;
+    const auto own = extent(value);
+    auto next = std::partition_point(sorted_.begin(), sorted_.end(),
+                                     [&](const auto& one) { return one.first.first < own.second; });
+    if (next != sorted_.begin() && next[-1].second == &value) --next;
+    return next != sorted_.begin() && next[-1].first.second > own.first ? next[-1].second : nullptr;
+  }
+
+ private:
+  std::vector<std::pair<std::pair<uintptr_t, uintptr_t>, const Value*>> sorted_;
+};
 
 // Packs a byte per element in place, the first element in the lowest bits.
 inline void pack_in_place(uint8_t* bytes, int64_t packed_count, int lanes) {

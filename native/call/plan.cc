@@ -30,13 +30,33 @@ struct PlanObject {
 
 Plan& plan_of(PyObject* self) { return *reinterpret_cast<PlanObject*>(self)->plan; }
 
+// Calls `read` for each item of a Python list.
+template <typename Read>
+bool read_each(PyObject* list, Read read) {
+  for (Py_ssize_t i = 0; i < PyList_Size(list); ++i) {
+    if (!read(PyList_GetItem(list, i))) return false;
+  }
+  return !PyErr_Occurred();
+}
+
+bool read_expression(PyObject* steps, Expression& expression) {
+  return read_each(steps, [&](PyObject* step) {
+    int op;
+    long long operand;
+    if (!PyArg_ParseTuple(step, "iL", &op, &operand)) return false;
+    expression.steps.emplace_back(static_cast<Op>(op), operand);
+    if (static_cast<Op>(op) == Op::kName) expression.names |= 1u << operand;
+    return true;
+  });
+}
+
 bool read_parameter(PyObject* description, Parameter& p) {
   const char* name;
   int kind, mut, strided, optional, scratch;
-  PyObject* dims;
-  if (!PyArg_ParseTuple(description, "siO(iiiii)(pppp)O!", &name, &kind, &p.fallback, &p.dtype,
-                        &p.type_variable, &p.dim, &p.group, &p.group_at, &mut, &strided, &optional,
-                        &scratch, &PyList_Type, &dims)) {
+  PyObject *fixes, *dims;
+  if (!PyArg_ParseTuple(description, "siO(iiiiiii)(pppp)OO", &name, &kind, &p.fallback, &p.dtype,
+                        &p.type_variable, &p.group, &p.group_at, &p.list, &p.condition, &p.length,
+                        &mut, &strided, &optional, &scratch, &fixes, &dims)) {
     return false;
   }
   p.name = name;
@@ -46,34 +66,50 @@ bool read_parameter(PyObject* description, Parameter& p) {
   p.strided = strided;
   p.optional = optional;
   p.scratch = scratch;
-  for (Py_ssize_t i = 0; i < PyList_Size(dims); ++i) {
-    PyObject* steps = PyList_GetItem(dims, i);
-    Expression& dim = p.dims.emplace_back();
-    for (Py_ssize_t j = 0; j < PyList_Size(steps); ++j) {
-      int op;
-      long long operand;
-      if (!PyArg_ParseTuple(PyList_GetItem(steps, j), "iL", &op, &operand)) return false;
-      dim.emplace_back(static_cast<Op>(op), operand);
-    }
-  }
-  return !PyErr_Occurred();
+  const auto read_slot = [&](PyObject* slot) {
+    p.fixes.push_back(static_cast<int>(PyLong_AsLong(slot)));
+    return true;
+  };
+  return read_each(fixes, read_slot) && read_each(dims, [&](PyObject* steps) {
+           const bool read = read_expression(steps, p.dims.emplace_back());
+           p.names |= p.dims.back().names;
+           return read;
+         });
 }
 
-// Plan(name, parameters, input_count, allowed_types, resolve, make_error)
+bool read_solution(PyObject* description, Solution& solution) {
+  PyObject* steps;
+  return PyArg_ParseTuple(description, "iiiO", &solution.parameter, &solution.dim, &solution.slot,
+                          &steps) &&
+         read_expression(steps, solution.value);
+}
+
+// Plan(name, parameters, input_count, allowed_types, rules, resolve, make_error)
 PyObject* plan_new(PyTypeObject* type, PyObject* args, PyObject*) {
   return guarded([&]() -> PyObject* {
     auto plan = std::make_unique<Plan>();
     const char* name;
-    PyObject *parameters, *allowed;
-    if (!PyArg_ParseTuple(args, "sO!iO!OO", &name, &PyList_Type, &parameters, &plan->input_count,
-                          &PyList_Type, &allowed, &plan->resolve, &plan->make_error)) {
+    PyObject *parameters, *allowed, *solutions, *constraints;
+    const auto parameter = [&](PyObject* item) {
+      return read_parameter(item, plan->parameters.emplace_back());
+    };
+    const auto solution = [&](PyObject* item) {
+      return read_solution(item, plan->solutions.emplace_back());
+    };
+    const auto constraint = [&](PyObject* item) {
+      return read_expression(item, plan->constraints.emplace_back());
+    };
+    if (!PyArg_ParseTuple(args, "sOiO!(OOII)OO", &name, &parameters, &plan->input_count,
+                          &PyList_Type, &allowed, &solutions, &constraints, &plan->item_dims,
+                          &plan->item_groups, &plan->resolve, &plan->make_error) ||
+        !read_each(parameters, parameter) || !read_each(solutions, solution) ||
+        !read_each(constraints, constraint)) {
       return nullptr;
     }
     plan->name = name;
-    for (Py_ssize_t i = 0; i < PyList_Size(parameters); ++i) {
-      if (!read_parameter(PyList_GetItem(parameters, i), plan->parameters.emplace_back())) {
-        return nullptr;
-      }
+    for (int i = 0; i < plan->count(); ++i) {
+      plan->list_count += plan->parameters[i].list >= 0;
+      plan->has_optional_output |= i >= plan->input_count && plan->parameters[i].optional;
     }
     for (Py_ssize_t i = 0; i < PyList_Size(allowed); ++i) {
       plan->allowed_types.push_back(PyLong_AsUnsignedLongLong(PyList_GetItem(allowed, i)));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <charconv>
 #include <cstring>
 #include <string_view>
 #include <vector>
@@ -152,9 +153,17 @@ class XlaCall {
     return true;
   }
 
-  bool read_scalar(Kind kind, int64_t number, Value& value) {
+  bool read_scalar(const Parameter& parameter, int64_t number, Value& value) {
+    const Kind kind = parameter.kind;
     value.scalar = {};
-    if (kind != Kind::kStr && kind != Kind::kDType) {
+    value.present = true;
+    if (parameter.optional) {
+      if (text_.empty()) return false;
+      value.present = text_.front() == '1';
+      text_.remove_prefix(1);
+      if (!value.present) return true;
+    }
+    if (kind != Kind::kStr && kind != Kind::kDType && kind != Kind::kTuple) {
       value.scalar.type_index = kind == Kind::kInt     ? kTVMFFIInt
                                 : kind == Kind::kFloat ? kTVMFFIFloat
                                                        : kTVMFFIBool;
@@ -164,6 +173,7 @@ class XlaCall {
     if (static_cast<uint64_t>(number) > text_.size()) return false;
     const std::string_view text = text_.substr(0, number);
     text_.remove_prefix(number);
+    if (kind == Kind::kTuple) return read_tuple(parameter, text, value);
     if (kind == Kind::kDType) {
       const int row = find_dtype([=](const DTypeRow& row) { return row.name == text; });
       if (row >= 0) value.set_dtype_scalar(row);
@@ -175,43 +185,74 @@ class XlaCall {
     return true;
   }
 
+  bool read_tuple(const Parameter& parameter, std::string_view text, Value& value) {
+    value.first = static_cast<int>(frame_.integers.size());
+    value.count = 0;
+    for (const char *next = text.data(), *end = next + text.size(); next != end; ++value.count) {
+      const auto [comma, error] = std::from_chars(next, end, frame_.integers.emplace_back());
+      if (error != std::errc{} || comma == end) return false;
+      next = comma + 1;
+    }
+    return parameter.length < 0 || parameter.length == value.count;
+  }
+
   bool read_arguments() {
     int64_t taken = 0;
+    for (int i = 0; i < plan_->count(); ++i) frame_.values[i].present = false;
     for (int i = 0; i < plan_->input_count; ++i) {
       const Parameter& parameter = plan_->parameters[i];
-      Value& value = frame_.values[i];
-      value.present = false;
+      const int64_t number = values_[i];
       if (parameter.kind != Kind::kArray) {
-        if (!read_scalar(parameter.kind, values_[i], value)) return misfit();
-      } else if (values_[i] != 0 || !parameter.optional) {
-        if (taken == operand_count_) return misfit();
-        if (!read_buffer(call_.args.args[taken++], parameter, value)) return false;
+        if (!read_scalar(parameter, number, frame_.values[i])) return misfit();
+      } else if (number != 0 || !parameter.optional) {
+        const bool has_length = number > 0 && number <= operand_count_ + 1;
+        if (parameter.list >= 0 && !(has_length && frame_.set_length(*plan_, number - 1))) {
+          return misfit();
+        }
+        const auto read = [&](Value& value) {
+          return taken < operand_count_ ? read_buffer(call_.args.args[taken++], parameter, value)
+                                        : misfit();
+        };
+        if (!frame_.each_array(*plan_, i, read)) return false;
+        frame_.values[i].present = true;
       }
     }
     return taken == operand_count_ || misfit();
   }
 
   bool read_results() {
+    // Only the check can tell which outputs have no buffer.
+    if (plan_->has_optional_output && !check(*plan_, frame_)) return misfit();
     int64_t taken = 0;
     for (int i = 0; i < plan_->count(); ++i) {
       const Parameter& parameter = plan_->parameters[i];
-      if (i < plan_->input_count && !parameter.mut) continue;
-      if (taken == call_.rets.size) return misfit();
-      void* buffer = call_.rets.rets[taken++];
-      // XLA copies a `mut` operand that is still needed; its own arrays must never be written.
-      if (parameter.mut && static_cast<XLA_FFI_Buffer*>(buffer)->data != frame_.values[i].data) {
-        return fail("ferrule.INVALID_ARGUMENT", parameter.name + " is not aliased to its result");
+      Value& whole = frame_.values[i];
+      if (i < plan_->input_count ? !(parameter.mut && whole.present)
+                                 : parameter.optional && whole.omitted) {
+        continue;
       }
-      if (!parameter.mut && !read_buffer(buffer, parameter, frame_.values[i])) return false;
+      const auto read = [&](Value& value) {
+        if (taken == call_.rets.size) return misfit();
+        void* buffer = call_.rets.rets[taken++];
+        if (!parameter.mut) return read_buffer(buffer, parameter, value);
+        // XLA copies a `mut` operand that is still needed; its own arrays must never be written.
+        return static_cast<XLA_FFI_Buffer*>(buffer)->data == value.data ||
+               fail("ferrule.INVALID_ARGUMENT", parameter.name + " is not aliased to its result");
+      };
+      if (!frame_.each_array(*plan_, i, read)) return false;
+      whole.present = true;
     }
     if (taken != call_.rets.size || !check(*plan_, frame_)) return misfit();
     frame_.device = device_;
     for (int i = 0; i < plan_->count(); ++i) {
-      Value& value = frame_.values[i];
-      const int64_t bytes = value.present ? value.set_contiguous_strides() : 0;
-      if (i >= plan_->input_count && device_.device_type == kDLCPU) {
-        prefer_huge_pages(value.data, bytes);
-      }
+      if (!frame_.values[i].present) continue;
+      frame_.each_array(*plan_, i, [&](Value& value) {
+        const int64_t bytes = value.set_contiguous_strides();
+        if (i >= plan_->input_count && device_.device_type == kDLCPU) {
+          prefer_huge_pages(value.data, bytes);
+        }
+        return true;
+      });
     }
     return true;
   }

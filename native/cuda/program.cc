@@ -30,8 +30,6 @@ const char* intern(std::string text) {
 int64_t measure(const Instruction& instruction, const Array& array) {
   const int64_t lanes = array.dtype().lanes;
   switch (instruction.operation) {
-    case Operation::present:
-      return 1;
     case Operation::pointer:
       return bits_of(array.data());
     case Operation::bytes:
@@ -51,9 +49,13 @@ int64_t measure(const Instruction& instruction, const Array& array) {
 
 int64_t read(const Instruction& instruction, const Arguments& arguments) {
   const int index = static_cast<int>(instruction.first);
+  if (instruction.operation == Operation::constant) return instruction.first;
+  if (index >= 0 && index < arguments.size() && arguments.absent(index)) return 0;
   switch (instruction.operation) {
-    case Operation::constant:
-      return instruction.first;
+    case Operation::present:
+      return 1;
+    case Operation::item:
+      return arguments.get<std::vector<int64_t>>(index).at(instruction.second);
     case Operation::integer:
       return arguments.get<int64_t>(index);
     case Operation::float32:
@@ -65,8 +67,7 @@ int64_t read(const Instruction& instruction, const Arguments& arguments) {
     case Operation::text:
       return bits_of(intern(arguments.get<std::string>(index)));
     default:
-      const auto array = arguments.get<std::optional<Array>>(index);
-      return array ? measure(instruction, *array) : 0;
+      return measure(instruction, arguments.get<Array>(index));
   }
 }
 
@@ -105,7 +106,8 @@ int64_t combine(Operation operation, int64_t left, int64_t right) {
       if (right == 0) refuse("divides by zero");
       if (left == INT64_MIN && right == -1) refuse("overflows 64 bits");
       const bool round_down = left % right != 0 && (left < 0) != (right < 0);
-      if (operation == Operation::divide) return left / right - round_down;
+      if (operation == Operation::divide_exactly && left % right != 0) refuse("leaves a remainder");
+      if (operation != Operation::modulo) return left / right - round_down;
       return left % right + (round_down ? right : 0);
   }
   if (overflow) refuse("overflows 64 bits");

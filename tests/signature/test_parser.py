@@ -17,6 +17,12 @@ CANONICAL = [
     "a::b(mut strided x: int8[2, *s, n], y: bool[]?, k: int = -3, T: dtype = float16)"
     " -> (scratch w: T[(n + k) * 2 - (k - 1)], z: T[cdiv(n, k)])",
     "a::b(mode: str = 'say \"hi\"', on: bool = False, top: float = -inf) -> (y: float64[])",
+    "a::attn(q: T[n, hq, d], k: T[m, hk, d], cuts: int32[b + 1], scale: float? = None,"
+    " window: int[2] = (-1, -1)) -> (o: T[n, hq, d], aux lse: float32[hq, n])"
+    " where hq % hk == 0, d in {64, 128}, -1 <= window[0] < min(n, m)",
+    "a::step(mut ps: list[T[*s, 2 * n]], mut top: list[T[*s, n]]?, axes: int[], on: bool? = True)"
+    " -> (ys: list[T[n // 3]]? if on, norms: float32[len(ps), next_power_of_2(len(ps))])",
+    "a::b(aux: T[min], list: T[len]?, if: int = 1) -> (aux where: T[len]?)",
 ]
 
 
@@ -43,7 +49,27 @@ def test_spacing_spelling_and_brackets_do_not_matter():
         ("a::b(x: float32[n])§", "expected '->', but got the end"),
         ("a::b(x: float32[n]) -> (y: float32[§m])", "no required argument fixes m"),
         ("a::b(x: float32[n]?) -> (y: float32[§n])", "no required argument fixes n"),
-        ("a::b(x: float32[2 * §n]) -> ()", "no required argument fixes n"),
+        ("a::b(x: float32[§n * n]) -> ()", "no required argument fixes n"),
+        ("a::b(x: float32[§n // 2]) -> ()", "no required argument fixes n"),
+        ("a::b(x: float32[§m + n]) -> ()", "no required argument fixes m"),
+        ("a::b(x: float32[n + 1]?) -> (y: float32[§n])", "no required argument fixes n"),
+        ("a::b(k: int?) -> (y: float32[§k])", "no required argument fixes k"),
+        ("a::b(x: float32[§-1]) -> ()", "not negative"),
+        ("a::b(x: float32[n]) -> (y: float32[§x.size])", "only a launch"),
+        ("a::b(x: float32[n]) -> (y: float32[§len(x)])", "no list's length"),
+        ("a::b(p: int[2]) -> (y: float32[§p[2]])", "no item of a tuple"),
+        ("a::b(p: int[2] = §(1, 2, 3)) -> ()", "expected 2 numbers"),
+        ("a::b(p: int[§n]) -> ()", "an array is int32"),
+        ("a::b(p: float = §None) -> ()", "put '\\?' after"),
+        ("a::b(xs: list[T[§...]]) -> ()", "write \\*s"),
+        ("a::b(x: T[n]) -> (§ys: list[T[n]])", "takes its length from a list"),
+        ("a::b(x: T[n]) -> (§y: T[n]?)", "say when y is there"),
+        ("a::b(x: T[n]) -> (y: T[n] if §x)", "no bool argument"),
+        ("a::b(x: T[n]) -> (aux scratch §y: T[n])", "cannot be aux"),
+        ("a::b(x: T[n]) -> () where §m > 0", "no argument fixes m"),
+        ("a::b(x: T[n], f: float) -> () where §f > 0", "declared as float"),
+        ("a::b(x: T[n]) -> () where n % 2§", "'in', or one of"),
+        ("a::b(x: T[n]) -> () where §n in {}", "allows no value"),
         ("a::b(x: float32[n]) -> (y: §T[n])", "no required argument fixes T"),
         ("a::b(x: float32[n], §x: int) -> ()", "declared twice"),
         ("a::b(x: float32[n, §...]) -> ()", "comes first"),
@@ -52,10 +78,10 @@ def test_spacing_spelling_and_brackets_do_not_matter():
         ("a::b(x: float32[§f], f: float) -> ()", "declared as float"),
         ("a::b(x: float32[1, 1, 1, 1, 1, 1, 1, 1, §1]) -> ()", "rank is at most 8"),
         ("a::b(x: float32[n]) -> (y: float32[n §/ 0])", "division by zero"),
-        ("a::b(x: float32[n]) -> (y: float32[§max(n, 1)])", "unknown function"),
+        ("a::b(x: float32[n]) -> (y: float32[§pow(n, 1)])", "unknown function"),
         ("a::b(x: float32[§9223372036854775808]) -> ()", "64-bit"),
         ("a::b(mut §k: int) -> ()", "only an array can be mut"),
-        ("a::b(mut §x: float32[n]?) -> ()", "cannot be optional"),
+        ("a::b(x: float32[n]) -> (y: float32[§cdiv(n)])", "takes 2 arguments"),
         ("a::b(§out: float32[n]) -> ()", "cannot be named out"),
         ("a::b(k: int = §1.5) -> ()", "a default of type int"),
         ("a::b(x: T[n]) -> () where §U in {float32}", "not a type variable"),
@@ -87,12 +113,12 @@ def test_the_limits_are_refused(text, cause):
         ferrule.kernel(text)
 
 
-@settings(max_examples=400, derandomize=True, deadline=None, database=None)
+@settings(max_examples=800, derandomize=True, deadline=None, database=None)
 @given(st.sampled_from(CANONICAL), st.data())
 def test_an_edited_signature_is_refused_or_survives_printing(text, data):
     start = data.draw(st.integers(0, len(text)))
     stop = data.draw(st.integers(start, start + 6))
-    edited = text[:start] + data.draw(st.text("nT1,*.?()[]-/ '²\0", max_size=3)) + text[stop:]
+    edited = text[:start] + data.draw(st.text("nT1,*.?()[]-/%<= '²\0", max_size=3)) + text[stop:]
 
     try:
         signature = parse(edited)

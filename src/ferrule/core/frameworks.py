@@ -36,7 +36,7 @@ FRAMEWORKS: Final = {
     "jax": Framework(
         "jax",
         "jax",
-        ("jax.Array", "jax.Tracer", "jaxlib.ArrayImpl"),
+        ("jax.Array", "jax.Tracer", "jaxlib.ArrayImpl", "flax.Variable"),
         (*_COMMON, "collectives", "pytrees"),
     ),
     "paddle": Framework(

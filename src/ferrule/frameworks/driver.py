@@ -21,6 +21,9 @@ class Driver:
     compiler: ClassVar[str | None] = None
     has_vmap: ClassVar[bool] = False
     has_autograd: ClassVar[bool] = False
+    has_forward_mode: ClassVar[bool] = False
+    #: On the CPU.
+    has_autocast: ClassVar[bool] = False
 
     @property
     def adapter(self) -> Adapter:
@@ -35,6 +38,9 @@ class Driver:
     def scope(self, types: Iterable[DType]) -> contextlib.AbstractContextManager[Any]:
         """The settings under which a call on these types can run."""
         return contextlib.nullcontext()
+
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        raise NotImplementedError
 
     def compile(self, function: Function) -> Function:
         raise NotImplementedError
@@ -51,3 +57,26 @@ class Driver:
     ) -> Sequence[Tensor | None]:
         """A gradient for each of the `wanted` arrays, given cotangents by a result's position."""
         raise NotImplementedError
+
+    def push_forward(
+        self,
+        function: Function,
+        arrays: list[Tensor],
+        tangents: Mapping[int, Tensor],
+        wanted: Sequence[int],
+    ) -> Sequence[Tensor | None]:
+        """A tangent for each of the `wanted` results, given tangents by an array's position."""
+        raise NotImplementedError
+
+
+def restricted(
+    function: Function, arrays: Sequence[Tensor], inputs: Iterable[int], results: Iterable[int]
+) -> Function:
+    """`function` of the arrays at `inputs` alone, with only the results at `results`."""
+
+    def call(*moving: Tensor) -> tuple[Tensor, ...]:
+        given = dict(zip(inputs, moving, strict=True))
+        every = function(*(given.get(index, array) for index, array in enumerate(arrays)))
+        return tuple(every[index] for index in results)
+
+    return call

@@ -45,6 +45,8 @@ class Adapter(abc.ABC):
 
     name: ClassVar[str]
     has_custom_gradients: ClassVar[bool] = False
+    #: Whether a call may have NumPy arrays beside its own.
+    takes_numpy: ClassVar[bool] = False
     #: Its module of array functions, for those that the frameworks spell alike.
     namespace: ClassVar[Any] = np
 
@@ -98,6 +100,10 @@ class Adapter(abc.ABC):
     def scalar(self, value: float, dtype: DType, like: Tensor) -> Tensor:
         """An array of the one `value`, on the device of `like`."""
         return self.from_numpy(np.array([value], dtype.name), like)
+
+    def as_seed(self, array: Tensor) -> Tensor:
+        """`array`, or an integer drawn from it if it is the framework's kind of random key."""
+        return array
 
     @abc.abstractmethod
     def to_numpy(self, array: Tensor) -> npt.NDArray[Any]:

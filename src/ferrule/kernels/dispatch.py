@@ -27,6 +27,8 @@ class Dispatcher(NamedTuple):
     describe: Callable[[Tensor], ArraySpec]
     #: How native code reads and makes the framework's arrays; None if it never does so directly.
     bridge: object = None
+    #: Turns what the framework takes for an array, such as a NumPy constant, into one.
+    convert: Callable[[Any], Any] | None = None
 
     def arrange(
         self, kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any]
@@ -47,15 +49,16 @@ class Dispatcher(NamedTuple):
         for index, parameter in enumerate(inputs):
             given = index < len(args) or parameter.name in kwargs
             value = args[index] if index < len(args) else kwargs.get(parameter.name)
-            if isinstance(parameter, Scalar) and given:
-                value = _scalar(signature, parameter, value)
-            elif isinstance(parameter, Scalar) and parameter.default is not None:
+            if not given and isinstance(parameter, Scalar):
                 value = parameter.default
-            elif isinstance(parameter, Array) and (given or parameter.optional):
-                if value is not None or not parameter.optional:
-                    self._check_framework(signature, parameter.name, value)
-            else:
+            if value is None and not (given or parameter.optional):
                 _refuse(signature, f"missing argument {parameter.name!r}")
+            elif value is None and parameter.optional:
+                pass
+            elif isinstance(parameter, Array):
+                value = self._arrange_arrays(signature, parameter.name, parameter, value)
+            elif given:
+                value = plain_scalar(signature, parameter, value)
             values.append(value)
         return values, self._arrange_out(signature, kwargs.get("out"))
 
@@ -65,8 +68,7 @@ class Dispatcher(NamedTuple):
         """Checks arranged values, and derives the outputs."""
         signature, specs = kernel.signature, list(values)
         for index in signature.array_positions:
-            if values[index] is not None:
-                specs[index] = self._describe(signature, signature.inputs[index], values[index])
+            specs[index] = self._describe(signature, signature.inputs[index], values[index])
         if out is None:
             return bind(signature, specs)
         pairs = zip(signature.returned, out, strict=True)
@@ -84,66 +86,47 @@ class Dispatcher(NamedTuple):
             raise Error(message, code=Code.UNIMPLEMENTED)
         return result
 
-    def gradients(
-        self,
-        kernel: Kernel,
-        values: Sequence[Any],
-        outputs: Sequence[Tensor],
-        cotangents: Sequence[Tensor],
-    ) -> list[Tensor]:
-        """Runs the vjp, and returns a checked gradient or None for each argument."""
-        if kernel._vjp is None:
-            raise kernel._no_gradient()
-        signature = kernel.signature
-        label, positions = signature.short_name, signature.array_positions
-        found = kernel._vjp(tuple(values), tuple(outputs), tuple(cotangents))
-        found = found if isinstance(found, tuple | list) else (found,)
-        if len(found) != len(positions):
-            raise SignatureError(
-                f"{label}: the vjp is expected to return {len(positions)} gradients, one per array "
-                f"argument, but returned {len(found)}"
-            )
-        gradients: list[Tensor | None] = [None] * len(values)
-        for index, gradient in zip(positions, found, strict=True):
-            if gradient is None or values[index] is None:
-                continue
-            name = f"the gradient of {signature.inputs[index].name}"
-            self._check_framework(signature, name, gradient)
-            expected, actual = (self.describe(a).shape for a in (values[index], gradient))
-            if None not in (*expected, *actual) and expected != actual:
-                raise ShapeError(
-                    f"{label}: shape of {name} is expected to be {expected}, but got {actual}"
-                )
-            gradients[index] = gradient
-        return gradients
-
-    def _describe(
-        self, signature: Signature, parameter: Array | Scalar, array: Tensor
-    ) -> ArraySpec:
-        try:
-            return self.describe(array)
-        except (DTypeError, ShapeError, DeviceError) as error:
-            message = f"{signature.short_name}: cannot take {parameter.name}: {error}"
-            raise type(error)(message) from None
-
-    def _check_framework(self, signature: Signature, name: str, array: Tensor) -> None:
+    def accept(self, signature: Signature, name: str, array: Any) -> Tensor:
+        """`array` as one of this framework, or an error that calls it `name`."""
+        array = self.convert(array) if self.convert else array
         found = adapter_for(array, f"{signature.short_name}: {name}")
         if found.name != self.framework:
             raise DeviceError(
                 f"{signature.short_name}: {name} is expected to be a {self.framework} array like "
                 f"the first, but got a {found.name} array; ferrule.to converts between frameworks"
             )
+        return array
+
+    def _describe(self, signature: Signature, parameter: Array | Scalar, value: Any) -> Any:
+        try:
+            if isinstance(value, list):
+                return [*map(self.describe, value)]
+            return None if value is None else self.describe(value)
+        except (DTypeError, ShapeError, DeviceError) as error:
+            message = f"{signature.short_name}: cannot take {parameter.name}: {error}"
+            raise type(error)(message) from None
+
+    def _arrange_arrays(self, signature: Signature, name: str, parameter: Array, value: Any) -> Any:
+        if not parameter.is_list:
+            return self.accept(signature, name, value)
+        if not isinstance(value, (tuple, list)):
+            _refuse(signature, f"{name} is expected to be a list, but got {type(value).__name__}")
+        return [self.accept(signature, f"{name}[{i}]", item) for i, item in enumerate(value)]
 
     def _arrange_out(self, signature: Signature, out: Any) -> tuple[Tensor, ...] | None:
         if out is None:
             return None
-        arrays = tuple(out) if isinstance(out, (tuple, list)) else (out,)
-        if len(arrays) != len(signature.returned):
-            count = len(signature.returned)
-            _refuse(signature, f"has {count} outputs, but out= holds {len(arrays)}")
-        for array in arrays:
-            self._check_framework(signature, "out", array)
-        return arrays
+        returned = signature.returned
+        is_one_list = len(returned) == 1 and returned[0].is_list and isinstance(out, list)
+        arrays = tuple(out) if isinstance(out, (tuple, list)) and not is_one_list else (out,)
+        if len(arrays) != len(returned):
+            _refuse(signature, f"has {len(returned)} outputs, but out= holds {len(arrays)}")
+        return tuple(
+            None
+            if array is None and p.optional
+            else self._arrange_arrays(signature, "out", p, array)
+            for p, array in zip(returned, arrays, strict=True)
+        )
 
 
 def unwrap_single(results: Sequence[Tensor]) -> Any:
@@ -153,23 +136,28 @@ def unwrap_single(results: Sequence[Tensor]) -> Any:
     return tuple(results) if len(results) else None
 
 
-def as_tuple(returned: Any) -> tuple[Tensor, ...]:
-    """Undoes `unwrap_single`."""
-    if isinstance(returned, (tuple, list)):
-        return tuple(returned)
-    return () if returned is None else (returned,)
+def unpack(returned: Any, count: int) -> tuple[Any, ...]:
+    """Undoes `unwrap_single` for `count` results."""
+    return (returned,) if count == 1 else tuple(returned or ())
 
 
 def _refuse(signature: Signature, problem: str) -> NoReturn:
     raise SignatureError(f"{signature.short_name}: {problem}; it is declared as {signature}")
 
 
-def _scalar(signature: Signature, parameter: Scalar, value: Any) -> Any:
+def plain_scalar(signature: Signature, parameter: Scalar, value: Any) -> Any:
     """The plain value of a scalar. torch.compile may pass symbols, and only an int stays one."""
     kind, given = parameter.kind, number_kind(value)
     what = f"{signature.short_name}: {parameter.name}"
     if kind == "dtype":
         return dtype(value)
+    if kind == "tuple" and isinstance(value, (tuple, list)):
+        if parameter.length not in (None, len(value)):
+            raise ShapeError(
+                f"{what} is expected to have {parameter.length} items, but got {value}"
+            )
+        items = (Scalar(f"{parameter.name}[{i}]", "int") for i in range(len(value)))
+        return tuple(plain_scalar(signature, *pair) for pair in zip(items, value, strict=True))
     if kind == "str" and isinstance(value, str):
         if _NO_C_TEXT.search(value):
             raise DTypeError(f"{what} is expected to be str without NUL or surrogates")
@@ -191,4 +179,5 @@ def _scalar(signature: Signature, parameter: Scalar, value: Any) -> Any:
     hint = "; scalars are static, so declare an array" if adapter_of_class(type(value)) else ""
     if type(value).__name__ == "FakeTensor":
         hint += ", or pass a Python number: torch.compile makes tensors of NumPy's"
+    kind = "a tuple of ints" if kind == "tuple" else kind
     raise DTypeError(f"{what} is expected to be {kind}, but got {type(value).__name__}{hint}")

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Final, NamedTuple
+
+import numpy as np
 
 from ferrule.core.devices import BACKENDS, Backend, Device, backend
 from ferrule.core.dtypes import DType, dtype
 from ferrule.core.errors import Code, DeviceError, DTypeError, Error, SignatureError
 from ferrule.core.native import NativeFunction, function_from_handle
 from ferrule.kernels import numba
+from ferrule.signature.expressions import names_in
 from ferrule.signature.lowering import Resolved, dim_names
-from ferrule.signature.syntax import Signature, names_in
+from ferrule.signature.syntax import Signature
 
 _LAZY_FUNCTIONS: Final = (
     inspect.isgeneratorfunction,
@@ -29,6 +33,7 @@ class Implementation(NamedTuple):
     types: Mapping[str, frozenset[DType]]
     #: What it takes, as the native call numbers them: parameters, then dims.
     order: list[int]
+    on_result: Callable[[tuple[Any, ...], Any], bool]
 
     def __str__(self) -> str:
         where = ", ".join(
@@ -36,6 +41,47 @@ class Implementation(NamedTuple):
             for name, types in self.types.items()
         )
         return f"{self.backend.name}{f' where {where}' if where else ''}"
+
+
+class _ResultWatch:
+    """Warns once if a Python implementation returns an array in place of writing it."""
+
+    def __init__(self, signature: Signature) -> None:
+        self._signature, self._has_warned = signature, False
+
+    def __call__(self, arguments: tuple[Any, ...], returned: Any) -> bool:
+        """False until a call has shown what the implementation does."""
+        written = [array for array in _arrays_in(arguments) if array.flags.writeable]
+        if not any(array.size for array in written):
+            return False
+
+        def was_written(result: Any) -> bool:
+            return any(
+                np.may_share_memory(result, array)
+                or (result.size == array.size and np.array_equal(result.flat, array.flat))
+                for array in written
+            )
+
+        results = _arrays_in([returned])
+        if results and not self._has_warned and not any(map(was_written, results)):
+            self._has_warned = True
+            names = " and ".join(result.name for result in self._signature.results)
+            warnings.warn(
+                f"{self._signature.short_name}: the implementation returned a new array, which is "
+                f"ignored; it has to write into {names}, as with `[...] =` or `out=`",
+                stacklevel=3,
+            )
+        return True
+
+
+def _arrays_in(values: Iterable[Any]) -> list[Any]:
+    found = []
+    for value in values:
+        if isinstance(value, tuple | list):
+            found += _arrays_in(value)
+        elif isinstance(value, np.ndarray | np.generic):
+            found.append(value)
+    return found
 
 
 class Implementations:
@@ -48,7 +94,8 @@ class Implementations:
     def add(self, function: Any, target: Backend, dtypes: Any, order: Sequence[str] | None) -> None:
         if not hasattr(function, "specialize"):
             self._entry_point(function, target)
-        new = Implementation(function, target, self._types(dtypes), self._order(order))
+        types, taken = self._types(dtypes), self._order(order)
+        new = Implementation(function, target, types, taken, _ResultWatch(self._signature))
         kept = [old for old in self.all if (old.backend, old.types) != (new.backend, new.types)]
         self.all = [new, *kept]
 
@@ -95,7 +142,8 @@ class Implementations:
         function = chosen.function
         while hasattr(function, "specialize"):
             function = function.specialize(self._signature, types, device)
-        return Resolved(self._entry_point(function, chosen.backend), chosen.order, function)
+        entry = self._entry_point(function, chosen.backend)
+        return Resolved(entry, chosen.order, function, chosen.on_result)
 
     def _entry_point(self, function: Any, target: Backend) -> object:
         label = self._signature.short_name
@@ -148,7 +196,7 @@ class Implementations:
             return list(range(len(names)))
         order = order.replace(",", " ").split() if isinstance(order, str) else list(order)
         known = names + dim_names(signature)
-        required = (*(a for a in signature.arrays if not a.optional), *signature.outputs)
+        required = [a for a in (*signature.arrays, *signature.outputs) if a.is_plain]
         always_fixed = {*names, *(n for a in required for dim in a.dims for n in names_in(dim))}
         for name in order:
             if name not in always_fixed or order.count(name) > 1:
@@ -157,7 +205,7 @@ class Implementations:
                     f"{', '.join(n for n in dict.fromkeys(known) if n in always_fixed)} "
                     f"at most once, but got {name!r}"
                 )
-        for written in (*signature.mutated, *signature.returned):
+        for written in signature.results:
             if written.name not in order:
                 raise SignatureError(
                     f"{signature.short_name}: order= leaves out {written.name}, "

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar
+from types import FunctionType
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, overload
 
 from numpy import ndarray
 
@@ -19,15 +20,26 @@ from ferrule.core.saving import saved_in
 from ferrule.core.tracing import never_rewritten
 from ferrule.kernels.failures import native_error
 from ferrule.kernels.implementations import Implementation, Implementations
+from ferrule.kernels.introspection import PythonSignature
 from ferrule.signature.lowering import Resolved, make_plan
 from ferrule.signature.syntax import Signature
 
-#: Takes a call's inputs, outputs and cotangents, and returns a gradient for each array input.
-Vjp: TypeAlias = Callable[[tuple[Any, ...], tuple[Any, ...], tuple[Any, ...]], Any]
+#: Takes a call's inputs, its outputs, and their cotangents or the inputs' tangents.
+Derivative: TypeAlias = Callable[[tuple[Any, ...], tuple[Any, ...], tuple[Any, ...]], Any]
 _DTypes: TypeAlias = DTypeLike | Iterable[DTypeLike]
 _F = TypeVar("_F")
-_V = TypeVar("_V", bound=Vjp)
+_V = TypeVar("_V", bound=Derivative)
 _LOCK = fork_safe_lock()
+#: In place of a function that is still to come.
+_DECORATOR: Any = object()
+
+
+class Rule(NamedTuple):
+    """A vjp or a jvp."""
+
+    function: Derivative
+    #: The names of the arrays that it gets.
+    saves: frozenset[str]
 
 
 @saved_in("ferrule")
@@ -37,6 +49,8 @@ class Kernel:
     The members that start with an underscore are for Ferrule's adapters.
     """
 
+    __signature__ = PythonSignature()
+
     def __init__(
         self, signature: Signature, *, _base: Kernel | None = None, _forced: Backend | None = None
     ) -> None:
@@ -45,7 +59,11 @@ class Kernel:
         #: What a traced or stored program holds: the name, and the backend if one is forced.
         self._operator_name = f"{signature.name}__{_forced.name}" if _forced else signature.name
         self._aliases: tuple[str, ...] = ()
-        self._vjp: Vjp | None = _base._vjp if _base else None
+        self.__name__ = self.__qualname__ = signature.short_name
+        self.__doc__ = _base.__doc__ if _base else str(signature)
+        self._vjp: Rule | None = _base._vjp if _base else None
+        self._jvp: Rule | None = _base._jvp if _base else None
+        self._autocast: str | None = _base._autocast if _base else None
         self._gradient_advice = "give it one with kernel.vjp(...)"
         # A kernel and its copies with a forced backend share these two.
         self._implementations: Implementations = (
@@ -94,37 +112,86 @@ class Kernel:
         """The backends that have an implementation."""
         return tuple(sorted({i.backend.name for i in self._implementations.all}))
 
+    @overload
     def implement(
         self,
         function: _F,
+        backend: str | Backend = ...,
+        *,
+        dtypes: _DTypes | Mapping[str, _DTypes] | None = ...,
+        order: Sequence[str] | None = ...,
+    ) -> _F: ...
+
+    @overload
+    def implement(
+        self,
+        *,
+        backend: str | Backend = ...,
+        dtypes: _DTypes | Mapping[str, _DTypes] | None = ...,
+        order: Sequence[str] | None = ...,
+    ) -> Callable[[_F], _F]: ...
+
+    def implement(
+        self,
+        function: Any = _DECORATOR,
         backend: str | Backend = "cpu",
         *,
         dtypes: _DTypes | Mapping[str, _DTypes] | None = None,
         order: Sequence[str] | None = None,
-    ) -> _F:
+    ) -> Any:
         """Adds an implementation, or replaces that for the same backend and dtypes.
 
         `dtypes` restricts it: to one type or several, or by a dict for each type variable.
         `order` names the arguments, outputs and dims that `function` takes, if not as declared.
-        Returns `function`, so this also works as a decorator.
+        It is also a decorator, with options or without. A kernel with no docstring of its own
+        takes that of a Python function.
         """
+        if function is _DECORATOR:
+            return functools.partial(self.implement, backend=backend, dtypes=dtypes, order=order)
         with _LOCK:
             self._implementations.add(function, devices.backend(backend), dtypes, order)
             for kernel in self._by_backend.values():
                 kernel._plan.forget()
+        if isinstance(function, FunctionType) and self.__doc__ == str(self._signature):
+            self._set("__doc__", function.__doc__ or self.__doc__)
         return function
 
-    def vjp(self, function: _V) -> _V:
-        """Sets the gradient: `function(inputs, outputs, cotangents)` gives one per array input."""
-        label = self._signature.short_name
-        if self._signature.mutated:
-            raise SignatureError(f"{label}: a kernel with mut arguments has no vjp")
-        if not callable(function):
-            raise SignatureError(f"{label}: the vjp must be callable")
-        with _LOCK:
-            for kernel in self._by_backend.values():
-                kernel._vjp = function
-        return function
+    @overload
+    def vjp(self, function: _V, *, saves: Iterable[str] | None = ...) -> _V: ...
+
+    @overload
+    def vjp(self, *, saves: Iterable[str] | None = ...) -> Callable[[_V], _V]: ...
+
+    def vjp(self, function: Any = _DECORATOR, *, saves: Iterable[str] | None = None) -> Any:
+        """Sets the gradient: `function(inputs, outputs, cotangents)` gives one per array input.
+
+        `saves` names the arrays that are kept for it, by default all. The others arrive as None.
+        """
+        return self._set_rule("vjp", saves, function)
+
+    @overload
+    def jvp(self, function: _V, *, saves: Iterable[str] | None = ...) -> _V: ...
+
+    @overload
+    def jvp(self, *, saves: Iterable[str] | None = ...) -> Callable[[_V], _V]: ...
+
+    def jvp(self, function: Any = _DECORATOR, *, saves: Iterable[str] | None = None) -> Any:
+        """Sets forward mode: `function(inputs, outputs, tangents)` gives one per output.
+
+        `tangents` has one for each array input. `saves` is as for `vjp`.
+        """
+        return self._set_rule("jvp", saves, function)
+
+    def autocast(self, policy: Literal["lower", "float32"] | None) -> Kernel:
+        """Under a framework's autocast, casts float arguments to its lower type, or to float32.
+
+        Returns this kernel. With None, as at first, nothing is cast.
+        """
+        if policy not in ("lower", "float32", None):
+            label = self._signature.short_name
+            raise SignatureError(f"{label}: autocast takes 'lower' or 'float32', not {policy!r}")
+        self._set("_autocast", policy)
+        return self
 
     def using(self, backend: str | Backend) -> Kernel:
         """This kernel, held to one backend and that backend's fallback."""
@@ -141,17 +208,43 @@ class Kernel:
         forced = f" using {self._forced.name}" if self._forced else ""
         return f"<ferrule kernel {self._signature}{forced}>"
 
+    def _set(self, attribute: str, value: object) -> None:
+        with _LOCK:
+            for kernel in self._by_backend.values():
+                setattr(kernel, attribute, value)
+
+    def _set_rule(self, kind: str, saves: Iterable[str] | None, function: Any) -> Any:
+        signature, label = self._signature, self._signature.short_name
+        if signature.mutated:
+            raise SignatureError(f"{label}: a kernel with mut arguments has no {kind}")
+        known = [parameter.name for parameter in (*signature.inputs, *signature.returned)]
+        names = frozenset(known if saves is None else [saves] if isinstance(saves, str) else saves)
+        if unknown := names.difference(known):
+            raise SignatureError(
+                f"{label}: saves= takes {', '.join(known)}, but got {min(map(repr, unknown))}"
+            )
+        if function is _DECORATOR:
+            return functools.partial(self._set_rule, kind, names)
+        if not callable(function):
+            raise SignatureError(f"{label}: the {kind} must be callable")
+        self._set(f"_{kind}", Rule(function, names))
+        return function
+
     def _find_adapter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The framework of the first array argument, or else of `out`; NumPy with neither."""
+        """The framework of the first array, or of a later one that takes NumPy's beside its own."""
         inputs, out = self._signature.inputs, kwargs.get("out")
         arrays = [
             args[i] if i < len(args) else kwargs.get(inputs[i].name)
             for i in self._signature.array_positions
         ]
+        has_numpy = False
         for array in (*arrays, *(out if isinstance(out, (tuple, list)) else (out,))):
-            adapter = None if array is None else adapter_of_class(type(array))
-            if adapter is not None:
-                return adapter
+            for item in array[:1] if isinstance(array, (tuple, list)) else [array]:
+                adapter = None if item is None else adapter_of_class(type(item))
+                if adapter is not None and adapter.name == "numpy":
+                    has_numpy = True
+                elif adapter is not None and (adapter.takes_numpy or not has_numpy):
+                    return adapter
         return adapter_named("numpy")
 
     def _choose(self, device: Device, types: Mapping[str, DType]) -> Implementation:
@@ -165,3 +258,15 @@ class Kernel:
         reason = "it has mut arguments" if self._signature.mut_positions else self._gradient_advice
         message = f"{self._signature.short_name}: the kernel has no vjp; {reason}"
         return Error(message, code=Code.UNIMPLEMENTED)
+
+    def _no_tangent(self) -> Error:
+        reason = "it has mut arguments" if self._signature.mut_positions else "see kernel.jvp"
+        return _NoTangentError(
+            f"{self._signature.short_name}: forward-mode differentiation needs a jvp, and the "
+            f"kernel has none; {reason}",
+            code=Code.UNIMPLEMENTED,
+        )
+
+
+class _NoTangentError(Error, TypeError):
+    """JAX's own refusal of forward mode is a TypeError, which programs may catch."""

@@ -25,8 +25,8 @@ _ORIGINS: Final[dict[str, str]] = {}
 _PACKAGE: Final = __file__.rsplit(os.sep, 2)[0] + os.sep
 
 
-def kernel(signature: str, *, aliases: Iterable[str] = ()) -> Kernel:
-    """Declares a kernel. The same declaration again gives the same kernel."""
+def kernel(signature: str, *, aliases: Iterable[str] = (), doc: str | None = None) -> Kernel:
+    """Declares a kernel, whose docstring is `doc`. The same declaration gives the same kernel."""
     from ferrule.signature.parser import parse  # It would slow `import ferrule`.
 
     parsed = parse(signature)
@@ -49,6 +49,8 @@ def kernel(signature: str, *, aliases: Iterable[str] = ()) -> Kernel:
 
         declared = known or Kernel(parsed)
         setattr(_KERNELS, parsed.name, declared)
+        if doc is not None:
+            declared._set("__doc__", doc)
         declared._aliases = tuple(dict.fromkeys((*declared._aliases, *aliases)))
         _ALIASES.update(dict.fromkeys(aliases, parsed.name))
         for name in (parsed.name, *aliases):

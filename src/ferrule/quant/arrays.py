@@ -88,7 +88,8 @@ def one_seed(like: Tensor, value: int | Tensor, what: str) -> Tensor:
     if isinstance(value, np.integer):
         value = int(value) % 2 ** (8 * value.itemsize)
     if number_kind(value) is not int:
-        return _one_value(to_framework_of(like, value, what), what)
+        seed = adapter_for(value, what).as_seed(value)
+        return _one_value(to_framework_of(like, seed, what), what)
     if not 0 <= value < 2**64:
         raise Error(f"{what} is expected to be from 0 to 2**64 - 1, but got {value}")
     # JAX lacks 64 bits by default, and not every framework has unsigned types.

@@ -14,8 +14,7 @@ def batch_positions(signature: Signature) -> list[int]:
 
 def splits_by_batch(signature: Signature) -> bool:
     """Whether each batch element has its own part of everything that the kernel writes."""
-    written = (*signature.mutated, *signature.returned)
-    return bool(batch_positions(signature)) and all(a.group == BATCH for a in written)
+    return bool(batch_positions(signature)) and all(a.group == BATCH for a in signature.results)
 
 
 def folds_into_batch(signature: Signature, mapped_ranks: Mapping[int, int]) -> bool:

@@ -7,13 +7,15 @@ be symbolic or unknown (None), and it explains every call that the native one re
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from ferrule.core.devices import Device
 from ferrule.core.dtypes import UINT8, DType, byte_carried, lanes
 from ferrule.core.errors import DeviceError, DTypeError, ShapeError, either
-from ferrule.signature.syntax import BATCH, MAX_RANK, Array, Dim, Expression, Signature, names_in
+from ferrule.signature.expressions import SIZE, Constraint, Dim, evaluate, names_in
+from ferrule.signature.syntax import BATCH, MAX_RANK, Array, Scalar, Signature
 
 #: A size is an int, a tracer's symbol, or None where it is unknown.
 Shape: TypeAlias = tuple[Any, ...]
@@ -33,14 +35,16 @@ class Binding(NamedTuple):
 
     types: Mapping[str, DType]
     batch_shape: Shape
-    #: One for each declared output, scratch included.
-    outputs: tuple[ArraySpec, ...]
+    #: For each declared output, scratch included: an ArraySpec, a list of them, or None.
+    outputs: tuple[Any, ...]
+
+    def returned(self, signature: Signature) -> list[Any]:
+        pairs = zip(signature.outputs, self.outputs, strict=True)
+        return [specs for output, specs in pairs if not output.scratch]
 
 
-def bind(
-    signature: Signature, values: Sequence[Any], out: Sequence[ArraySpec] | None = None
-) -> Binding:
-    """Checks one value per argument: an ArraySpec, None or a scalar."""
+def bind(signature: Signature, values: Sequence[Any], out: Sequence[Any] | None = None) -> Binding:
+    """Checks one value per argument: an ArraySpec, a list of them, None or a scalar."""
     return _Binder(signature).bind(values, out)
 
 
@@ -57,36 +61,140 @@ class _Binder:
         self.groups: dict[str, Shape] = {}
         self.fixed_by: dict[str, str] = {}
 
-    def bind(self, values: Sequence[Any], out: Sequence[ArraySpec] | None) -> Binding:
-        arrays: list[tuple[Array, ArraySpec]] = []
-        for parameter, value in zip(self.signature.inputs, values, strict=True):
-            if isinstance(parameter, Array):
-                arrays += [] if value is None else [(parameter, value)]
-            elif parameter.kind == "int":
-                if isinstance(value, int) and not -(2**63) <= value < 2**63:
-                    raise ShapeError(
-                        f"{self.signature.short_name}: {parameter.name} overflows 64 bits"
-                    )
-                self.sizes[parameter.name] = value
-                self.fixed_by[parameter.name] = f"the argument {parameter.name}"
-            elif parameter.name in self.allowed:
-                self.fix_type(parameter.name, value, f"the argument {parameter.name}")
-        given = [] if out is None else list(zip(self.signature.returned, out, strict=True))
-        self.check_devices(arrays + given)
+    def bind(self, values: Sequence[Any], out: Sequence[Any] | None) -> Binding:
+        signature = self.signature
+        arrays: list[tuple[Array, Any]] = []
+        for parameter, value in zip(signature.inputs, values, strict=True):
+            if value is not None and isinstance(parameter, Array):
+                arrays.append((parameter, value))
+            elif value is not None and isinstance(parameter, Scalar):
+                self.fix_scalar(parameter, value)
+        given = [] if out is None else list(zip(signature.returned, out, strict=True))
+        if signature.is_flat:
+            outputs = self.bind_arrays(values, arrays, given, None)
+        else:
+            outputs = self.bind_items(values, arrays, given)
+        return Binding(self.types, self.groups.get(BATCH, ()), tuple(outputs))
+
+    def fix_scalar(self, parameter: Scalar, value: Any) -> None:
+        if parameter.name in self.allowed:
+            self.fix_type(parameter.name, value, f"the argument {parameter.name}")
+        numbers = value if parameter.kind == "tuple" else [value]
+        for name, number in zip(parameter.dim_names, numbers, strict=False):
+            if isinstance(number, int) and not -(2**63) <= number < 2**63:
+                self.refuse(f"{name} overflows 64 bits")
+            self.sizes[name], self.fixed_by[name] = number, f"the argument {parameter.name}"
+
+    def bind_items(
+        self, values: Sequence[Any], arrays: list[tuple[Array, Any]], given: list[tuple[Array, Any]]
+    ) -> list[Any]:
+        """Binds the call once for each item of its lists. If they are empty, once without them."""
+        lists = [(p, specs) for p, specs in arrays + given if p.is_list and specs is not None]
+        length = len(lists[0][1]) if lists else 0
+        for parameter, specs in lists:
+            if len(specs) != length:
+                self.refuse(
+                    f"length of {parameter.name} is expected to be {length}, but got {len(specs)} "
+                    f"(fixed by {lists[0][0].name})"
+                )
+            self.sizes[parameter.length_name] = length
+            self.fixed_by[parameter.length_name] = parameter.name
+        passes = []
+        for item in range(length) if length else [None]:
+            for name in self.signature.item_names:
+                for known in (self.sizes, self.groups, self.fixed_by):
+                    known.pop(name, None)
+            passes.append(self.bind_arrays(values, _at(arrays, item), _at(given, item), item))
+        return [
+            column[0] if not p.is_list or column[0] is None else [*column[:length]]
+            for p, column in zip(self.signature.outputs, zip(*passes, strict=True), strict=True)
+        ]
+
+    def bind_arrays(
+        self,
+        values: Sequence[Any],
+        arrays: list[tuple[Array, Any]],
+        given: list[tuple[Array, Any]],
+        item: int | None,
+    ) -> list[Any]:
+        present = arrays + [pair for pair in given if pair[1] is not None]
+        self.check_devices(present)
         # A uint8 array may only carry a type, so the others fix the variables first.
         for parameter, spec in sorted(arrays, key=lambda pair: pair[1].dtype is UINT8):
             self.match_type(parameter, spec.dtype)
-        shapes = [self.match_shape(parameter, spec) for parameter, spec in arrays]
-        for (parameter, _), shape in zip(arrays, shapes, strict=True):
+        shapes = [(parameter, self.match_shape(parameter, spec)) for parameter, spec in arrays]
+        if self.signature.solutions:
+            self.solve(shapes)
+        for parameter, shape in shapes:
             self.check_expressions(parameter, shape)
-        device = (arrays + given)[0][1].device if arrays or given else None
-        outputs = tuple(
-            ArraySpec(self.element(p), self.output_shape(p), device) for p in self.signature.outputs
-        )
+        for constraint in self.signature.constraints:
+            self.check_constraint(constraint)
+        device = present[0][1].device if present else None
+        outputs = [self.output(p, values, item, device) for p in self.signature.outputs]
         for parameter, spec in given:
-            self.match_type(parameter, spec.dtype)
-            self.check_expressions(parameter, self.match_shape(parameter, spec))
-        return Binding(self.types, self.groups.get(BATCH, ()), outputs)
+            names = [output.name for output in self.signature.outputs]
+            wanted = outputs[names.index(parameter.name.partition("[")[0])]
+            if (spec is None) != (wanted is None):
+                problem = "None, but the call makes it" if wanted else "given, but is not made"
+                self.refuse(f"in out=, {parameter.name} is {problem}")
+            if spec is not None:
+                self.match_type(parameter, spec.dtype)
+                self.check_expressions(parameter, self.match_shape(parameter, spec))
+        return outputs
+
+    def solve(self, shapes: list[tuple[Array, Shape]]) -> None:
+        by_name = {p.name.partition("[")[0]: (p, shape) for p, shape in shapes}
+        for _ in self.signature.solutions:  # One may need what a later one finds.
+            for position, index, name, value in self.signature.solutions:
+                found = by_name.get(self.signature.inputs[position].name)
+                needed = {*names_in(value)} - {SIZE}
+                if found is None or name in self.fixed_by or not needed <= self.fixed_by.keys():
+                    continue
+                dim, size = self.axes(*found)[index]
+                problem = f"{dim} = {size} has no solution for {name}"
+                try:
+                    solved = evaluate(value, {**self.sizes, SIZE: size})
+                except ArithmeticError as error:
+                    self.wrong_shape(*found, f"{problem}, as {error}")
+                if solved is not None and solved < 0:
+                    self.wrong_shape(*found, f"{problem} that is 0 or more")
+                self.sizes[name], self.fixed_by[name] = solved, found[0].name
+
+    def check_constraint(self, constraint: Constraint) -> None:
+        """One that names a dim of an absent argument does not apply."""
+        try:
+            if not self.fixed_by.keys() >= {*constraint.names} or constraint.holds(self.sizes):
+                return
+            problem = "does not hold"
+        except ArithmeticError as error:
+            problem = f"has no value, as {error}"
+        self.refuse(f"the constraint {constraint} {problem}: {self.origins(*constraint.operands)}")
+
+    def output(
+        self, parameter: Array, values: Sequence[Any], item: int | None, device: Device | None
+    ) -> Any:
+        """None if it is left out. A list with no items is marked by True."""
+        if parameter.condition:
+            condition = values[self.signature.position(parameter.condition)]
+            if condition is None or condition is False:
+                return None
+        if parameter.is_list and item is None:
+            return True
+        if not self.signature.is_flat:
+            if parameter.optional and self.unfixed(parameter.names):
+                return None
+            self.require_fixed(parameter, parameter.names)
+        return ArraySpec(self.element(parameter), self.output_shape(parameter), device)
+
+    def unfixed(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if name not in self.fixed_by and name not in self.types]
+
+    def require_fixed(self, parameter: Array, names: Iterable[str]) -> None:
+        for name in self.unfixed(names):
+            self.fail(parameter, f"depends on {name}, which nothing fixes, as the lists are empty")
+
+    def refuse(self, problem: str) -> NoReturn:
+        raise ShapeError(f"{self.signature.short_name}: {problem}")
 
     def check_devices(self, arrays: list[tuple[Array, ArraySpec]]) -> None:
         placed = [(p.name, spec.device) for p, spec in arrays if spec.device is not None]
@@ -123,13 +231,13 @@ class _Binder:
             self.wrong_type(parameter.name, [expected], actual)
 
     def fail(self, parameter: Array, problem: str) -> NoReturn:
-        raise ShapeError(f"{self.signature.short_name}: shape of {parameter.name} {problem}")
+        self.refuse(f"shape of {parameter.name} {problem}")
 
     def wrong_shape(self, parameter: Array, shape: Shape, reason: str) -> NoReturn:
         self.fail(parameter, f"is expected to be {parameter.axes()}, but got {shape}: {reason}")
 
-    def origins(self, dim: Dim) -> str:
-        names = dict.fromkeys(names_in(dim))
+    def origins(self, *dims: Dim) -> str:
+        names = dict.fromkeys(name for dim in dims for name in names_in(dim))
         return "; ".join(f"{n} = {self.sizes[n]}, fixed by {self.fixed_by[n]}" for n in names)
 
     def axes(self, parameter: Array, shape: Shape) -> list[tuple[Dim, Any]]:
@@ -162,6 +270,8 @@ class _Binder:
         return shape
 
     def check_expressions(self, parameter: Array, shape: Shape) -> None:
+        if not self.signature.is_flat:
+            self.require_fixed(parameter, parameter.names)
         for dim, size in self.axes(parameter, shape):
             expected = self.evaluate(parameter, dim)
             if _differ(expected, size):
@@ -196,29 +306,16 @@ class _Binder:
         return shape
 
     def evaluate(self, parameter: Array, dim: Dim) -> Any:
-        if not isinstance(dim, Expression):
-            return self.sizes[dim] if isinstance(dim, str) else dim
-        left, right = self.evaluate(parameter, dim.left), self.evaluate(parameter, dim.right)
-        if left is None or right is None:
-            return None
+        try:
+            return evaluate(dim, self.sizes)
+        except ArithmeticError as error:
+            self.fail(parameter, f"has the size {dim}, but {error}: {self.origins(dim)}")
 
-        def fail(problem: str) -> NoReturn:
-            self.fail(parameter, f"has the size {dim}, but {problem}: {self.origins(dim)}")
 
-        if dim.operator in "+-*":
-            value = (
-                left * right
-                if dim.operator == "*"
-                else left + (right if dim.operator == "+" else -right)
-            )
-        elif isinstance(right, int) and right <= 0:
-            fail(f"the divisor {right} is not positive")
-        elif dim.operator == "/" and _differ(left % right, 0):
-            fail(f"{left} is not a multiple of {right}")
-        elif dim.operator == "/":
-            value = left // right
-        else:
-            value = (left + right - 1) // right * (right if dim.operator == "align" else 1)
-        if isinstance(value, int) and not -(2**63) <= value < 2**63:
-            fail("that overflows 64 bits")
-        return value
+def _at(arrays: list[tuple[Array, Any]], item: int | None) -> list[tuple[Array, Any]]:
+    """With one item in place of each list, and without the lists if `item` is None."""
+    return [
+        (replace(p, name=f"{p.name}[{item}]"), value[item]) if p.is_list and value else (p, value)
+        for p, value in arrays
+        if item is not None or not p.is_list
+    ]

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 from ferrule.core.dtypes import lanes
 from ferrule.signature.batching import splits_by_batch
 from ferrule.signature.binding import Binding
+from ferrule.signature.nesting import arrays_in
 from ferrule.signature.syntax import BATCH, Array, Scalar, Signature
 
 
@@ -50,7 +51,7 @@ class ShardingRule(NamedTuple):
 
 
 def batch_rule(signature: Signature, positions: Sequence[int], binding: Binding) -> ShardingRule:
-    """The rule that `...` promises, for a call with array arguments at `positions`."""
+    """The rule that `...` promises, for a call with an array for each of the `positions`."""
     batch = binding.batch_shape if splits_by_batch(signature) else ()
     for array in (*signature.arrays, *signature.outputs):
         element = binding.types.get(array.dtype) if isinstance(array.dtype, str) else array.dtype
@@ -61,8 +62,11 @@ def batch_rule(signature: Signature, positions: Sequence[int], binding: Binding)
     def mappings_of(parameter: Array | Scalar) -> AxisMappings:
         return mappings if isinstance(parameter, Array) and parameter.group == BATCH else ()
 
+    results = [signature.inputs[i] for i in positions if i in signature.mut_positions]
+    for output, specs in zip(signature.returned, binding.returned(signature), strict=True):
+        results += [output] * len(arrays_in([specs]))
     return ShardingRule(
         tuple(map(Factor, batch)),
         tuple(mappings_of(signature.inputs[position]) for position in positions),
-        tuple(map(mappings_of, (*signature.mutated, *signature.returned))),
+        tuple(map(mappings_of, results)),
     )

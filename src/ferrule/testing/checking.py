@@ -17,14 +17,22 @@ from ferrule.core.errors import Code, DTypeError, Error, SignatureError
 from ferrule.frameworks.driver import Driver, Function
 from ferrule.frameworks.numpy.adapter import DISPATCH
 from ferrule.kernels.adapter import Tensor
+from ferrule.kernels.derivatives import Derivatives
+from ferrule.kernels.dispatch import unpack
 from ferrule.kernels.kernel import Kernel
+from ferrule.signature.nesting import arrays_in
+from ferrule.signature.syntax import Signature
 from ferrule.testing.arrays import Values, encode, lay_out
-from ferrule.testing.cases import Case, Generator
-from ferrule.testing.comparing import Reference, Tolerance, blaming
-from ferrule.testing.gradients import Gradients, differentiable
+from ferrule.testing.cases import Case
+from ferrule.testing.comparing import Reference, Tolerance, blaming, report
+from ferrule.testing.expansion import Expansion
+from ferrule.testing.generating import Generator, options
+from ferrule.testing.gradients import Gradients, Tangents, differentiable
 from ferrule.testing.redzones import Guards
 
 _MAPPED_ITEMS = 3
+#: Of the largest value. The reference has inputs that were not rounded.
+_AUTOCAST_RTOL = 0.1
 _FRAMEWORKS = known_frameworks.having("driver")
 
 
@@ -72,11 +80,13 @@ def check(
     wanted = (arrays if gradients else []) if isinstance(gradients, bool) else _names(gradients)
     if unknown := set(wanted).difference(arrays):
         raise SignatureError(f"gradients= takes {', '.join(arrays)}, but got {min(unknown)!r}")
-    generator = Generator(kernel.signature, values or {}, seed)
+    choices = values or {}
+    lengths = _lengths(kernel.signature, choices)
+    generators = [Generator(Expansion(kernel.signature, n), choices, seed) for n in lengths]
     checker = _Checker(
         kernel,
         Reference(reference, widen and not isinstance(reference, Kernel)),
-        generator,
+        generators,
         Tolerance(rtol, atol),
         compiled=compiled,
     )
@@ -90,12 +100,19 @@ def check(
         for group in groups:
             checker.in_framework(driver, group)
     checker.gradients(drivers, [group[0][0] for group in groups], wanted, seed)
-    checker.report.skipped = list(dict.fromkeys(checker.report.skipped + generator.skipped))
+    checker.report.skipped = list(dict.fromkeys(checker.report.skipped + generators[0].skipped))
     return checker.report
 
 
 def _names(given: Sequence[str]) -> list[str]:
     return [given] if isinstance(given, str) else list(given)
+
+
+def _lengths(signature: Signature, choices: Mapping[str, Any]) -> list[int]:
+    """Of the lists. The first is tried in every way, and the others once."""
+    names = [array.length_name for array in signature.arrays if array.is_list]
+    given = [length for name in names if name in choices for length in options(choices[name])]
+    return given or ([3, 1, 0] if names else [1])
 
 
 def _frameworks(chosen: Sequence[str] | None, report: Report) -> list[str]:
@@ -112,15 +129,13 @@ def _as_function(kernel: Kernel, case: Case) -> Function:
     """The case's call, with its scalars held fixed."""
     positions = [index for index, _, _ in case.arrays()]
     template = [None if index in positions else value for index, value in enumerate(case.values)]
-    kept = [index for index, parameter in enumerate(case.results) if case.has(parameter)]
-    is_single = len(case.results) == 1
+    count = len(kernel.signature.results)
 
     def call(*arrays: Tensor) -> tuple[Tensor, ...]:
         values = list(template)
         for index, array in zip(positions, arrays, strict=True):
             values[index] = array
-        returned = kernel(*values)
-        return tuple([returned if is_single else returned[index] for index in kept])
+        return tuple(case.flat_results(unpack(kernel(*case.arguments(values)), count)))
 
     return call
 
@@ -136,14 +151,14 @@ class _Checker:
         self,
         kernel: Kernel,
         reference: Reference,
-        generator: Generator,
+        generators: Sequence[Generator],
         tolerance: Tolerance,
         *,
         compiled: bool,
     ) -> None:
         self._kernel = kernel
         self._reference = reference
-        self._generator = generator
+        self._generator, *self._other_lengths = generators
         self._tolerance = tolerance
         self._compiled = compiled
         self.report = Report()
@@ -171,7 +186,8 @@ class _Checker:
     def guarded(self, types: Mapping[str, DType]) -> list[tuple[Case, list[Values]]]:
         """Checks each backend's memory accesses and values; returns the cases and their answers."""
         group = []
-        for case in self._generator.cases(types):
+        others = filter(None, (other.ordinary_case(types) for other in self._other_lengths))
+        for case in (*self._generator.cases(types), *others):
             try:
                 group.append((case, self._reference(case)))
             except Error:
@@ -211,6 +227,22 @@ class _Checker:
             self._run(driver, driver.compiler, first, function, answer)
         if driver.has_vmap:
             self._map(driver, first)
+        if driver.has_autocast and self._kernel._autocast:
+            self._autocast(driver, first, answer)
+
+    def _autocast(self, driver: Driver, case: Case, expected: list[Values]) -> None:
+        """The types that the casts lead to are served, and give nearly the same values."""
+        where = f"{driver.name} autocast"
+        with driver.autocast(), blaming(case, where):
+            results = _as_function(self._kernel, case)(*self._arrays(driver, case))
+        for p, result, wanted in zip(case.results, results, expected, strict=True):
+            if differentiable(case.specs[p.name].dtype):
+                found = driver.adapter.to_numpy(result).astype(np.float64)
+                allowed = _AUTOCAST_RTOL * np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+                with blaming(case, where):
+                    agree = np.isclose(found, wanted, rtol=0, atol=allowed, equal_nan=True)
+                    report(p.name, agree, found, wanted, "the reference")
+        self.report.passed[where] += 1
 
     def _holds(self, driver: Driver, case: Case) -> bool:
         if not any(case.arrays()) and driver.has_autograd:
@@ -252,8 +284,9 @@ class _Checker:
     def gradients(
         self, drivers: list[Driver], cases: list[Case], names: Sequence[str], seed: int
     ) -> None:
-        if not names or self._kernel._vjp is None:
-            self.report.skipped += ["the kernel has no vjp"] if names else []
+        vjp, jvp = self._kernel._vjp, self._kernel._jvp
+        self.report.skipped += ["the kernel has no vjp"] if names and not vjp else []
+        if not (names and (vjp or jvp)):
             return
         # Differences are sharpest in wide types, where every framework also has the operators.
         wide = [
@@ -265,6 +298,13 @@ class _Checker:
             self.report.skipped.append("gradients need float32 or widen=True")
             return
         for case in wide or cases[:1]:
+            if jvp:
+                tangents = Tangents(case, self._reference, names, np.random.default_rng(seed))
+                able = [d for d in drivers if d.has_forward_mode and self._holds(d, case)]
+                for driver in (able or drivers[:1]) if tangents.direction else ():
+                    self._push_forward(driver, case, tangents)
+            if not vjp:
+                continue
             expected = Gradients(case, self._reference, names, np.random.default_rng(seed))
             if not (expected.positions and expected.cotangents):
                 self.report.skipped.append(f"nothing has a gradient in {case}")
@@ -289,14 +329,43 @@ class _Checker:
                 i: _array(driver, c, specs[i].dtype) for i, c in expected.cotangents.items()
             }
             if not driver.has_autograd:
-                outputs = function(*arrays)
-                every = [cotangents.get(i, np.zeros_like(y)) for i, y in enumerate(outputs)]
-                given = case.with_arrays(dict(zip(present, arrays, strict=True))).values
-                by_position = DISPATCH.gradients(self._kernel, given, outputs, every)
-                found: Sequence[Any] = [by_position[index] for index in expected.positions]
+                call, saved = self._derivatives(case, arrays)
+                every = [
+                    cotangents.get(i, np.zeros_like(y)) for i, y in enumerate(saved[len(arrays) :])
+                ]
+                flat = call.pull_back(self._kernel._vjp, saved, every)
+                found: Sequence[Any] = [flat[present.index(i)] for i in expected.positions]
             else:
                 wanted = [present.index(index) for index in expected.positions]
                 function = driver.compile(function) if compiled else function
                 found = driver.pull_back(function, arrays, wanted, cotangents)
             expected.compare([None if g is None else driver.adapter.to_numpy(g) for g in found])
         self.report.passed[where] += 1
+
+    def _push_forward(self, driver: Driver, case: Case, expected: Tangents) -> None:
+        where = f"{driver.name} forward mode"
+        with driver.scope(spec.dtype for spec in case.specs.values()), blaming(case, where):
+            arrays = self._arrays(driver, case)
+            tangents = {
+                place: _array(driver, expected.direction[i], case.specs[p.name].dtype)
+                for place, (i, p, _) in enumerate(case.arrays())
+                if i in expected.direction
+            }
+            if driver.has_forward_mode:
+                function = _as_function(self._kernel, case)
+                found = driver.push_forward(function, arrays, tangents, expected.positions)
+            else:
+                call, saved = self._derivatives(case, arrays)
+                every = [tangents.get(i, np.zeros_like(x)) for i, x in enumerate(arrays)]
+                flat = call.push_forward(self._kernel._jvp, saved, every)
+                found = [flat[index] for index in expected.positions]
+            expected.compare([None if t is None else driver.adapter.to_numpy(t) for t in found])
+        self.report.passed[where] += 1
+
+    def _derivatives(self, case: Case, arrays: list[Values]) -> tuple[Derivatives, list[Values]]:
+        """For calling a rule itself: the call, and its inputs and outputs."""
+        present = [index for index, _, _ in case.arrays()]
+        values = case.arguments(case.with_arrays(dict(zip(present, arrays, strict=True))).values)
+        outputs = unpack(self._kernel(*values), len(self._kernel.signature.results))
+        call = Derivatives.of(DISPATCH, self._kernel, values, outputs)
+        return call, [*arrays, *arrays_in(outputs)]

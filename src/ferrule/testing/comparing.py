@@ -51,29 +51,40 @@ class Reference(NamedTuple):
     widen: bool
 
     def __call__(self, case: Case) -> list[Values]:
-        """One array for each result, except `mut` arguments that are None."""
-        values = list(case.values)
+        """One array for each of the case's results."""
+        values, declared = list(case.values), case.expansion.declared
         for index, parameter, array in case.arrays():
             element = case.specs[parameter.name].dtype
             widened = self.widen and (is_float(element) or is_complex(element))
             values[index] = _wide(array) if widened else array.copy()
-        label = case.signature.short_name
+        label, arguments = declared.short_name, case.arguments(values)
         try:
             with warnings.catch_warnings(action="ignore"):
-                returned = self.function(*values)
+                returned = self.function(*arguments)
         except Exception as error:
             raise Error(f"{label}: the reference raised {error!r}\n  case: {case}") from error
-        found = list(returned) if isinstance(returned, tuple | list) else [returned]
-        found = [] if returned is None else found
-        if len(found) == len(case.signature.returned):  # It changed its `mut` arrays in place.
-            found[:0] = [values[case.signature.inputs.index(p)] for p in case.signature.mutated]
-        if len(found) != len(case.results):
+        last = (declared.returned or declared.results)[-1:]
+        is_one = len(declared.returned or declared.results) == 1
+        is_one_list = is_one and last[0].is_list and isinstance(returned, list)
+        found = (
+            list(returned) if isinstance(returned, tuple | list) and not is_one_list else [returned]
+        )
+        if returned is None and not (is_one and declared.returned):
+            found = []
+        if len(found) == len(declared.returned):  # It changed its `mut` arrays in place.
+            found[:0] = [arguments[position] for position in declared.mut_positions]
+        if len(found) != len(declared.results):
             raise Error(
-                f"{label}: the reference is expected to return {len(case.results)} arrays, "
+                f"{label}: the reference is expected to return {len(declared.results)} arrays, "
                 f"but returned {len(found)}"
             )
-        pairs = zip(case.results, found, strict=True)
-        return [self._checked(case, p.name, array) for p, array in pairs if case.has(p)]
+        for p, items in zip(declared.results, found, strict=True):
+            if p.is_list and items is not None and len(items) != case.expansion.length:
+                raise Error(
+                    f"{label}: the reference's {p.name} has {len(items)} items\n  case: {case}"
+                )
+        pairs = zip(case.results, case.flat_results(found), strict=True)
+        return [self._checked(case, p.name, array) for p, array in pairs]
 
     def _checked(self, case: Case, name: str, result: Any) -> Values:
         element, shape, _ = case.specs[name]
@@ -100,7 +111,7 @@ class Tolerance(NamedTuple):
         other: str = "the reference",
     ) -> None:
         """Raises a Fault unless each result agrees. They may have leading axes of a vmap."""
-        names = [parameter.name for parameter in case.results if case.has(parameter)]
+        names = [parameter.name for parameter in case.results]
         narrow = any(is_float(s.dtype) and s.dtype.bits < 64 for s in case.specs.values())
         for name, found, wanted in zip(names, actual, expected, strict=True):
             element = case.specs[name].dtype

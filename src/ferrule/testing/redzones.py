@@ -76,7 +76,7 @@ class Guards:
     def run(self, case: Case, tolerance: Tolerance) -> list[Values]:
         """The results, which must not depend on what lies around the arrays or in the outputs."""
         runs = [self._call(case, fill) for fill in _FILLS]
-        results = [p for p in case.results if case.has(p)]
+        results = case.results
         for parameter, *stored in zip(results, *runs, strict=True):
             untouched = [_holds(array, fill) for array, fill in zip(stored, _FILLS, strict=True)]
             if count := np.count_nonzero(untouched[0] & untouched[1]):
@@ -109,7 +109,7 @@ class Guards:
         }
         if any(spec.dtype.bits <= 4 and not spec.shape for spec in specs.values()):
             return  # One item is part of a byte.
-        names = [p.name for p in case.results if case.has(p)]
+        names = [p.name for p in case.results]
         stored = self._call(case, _FILLS[0])
         whole = [decode(a, specs[name].dtype) for name, a in zip(names, stored, strict=True)]
         items = list(np.ndindex(*batch))
@@ -137,16 +137,18 @@ class Guards:
             return RawArray(guarded.array, case.specs[guarded.parameter.name].dtype)
 
         inputs = {i: guard(p, encode(a, case.specs[p.name].dtype)) for i, p, a in case.arrays()}
-        outputs = [guard(p, _filled(case.specs[p.name], fill)) for p in case.signature.outputs]
+        made = [*filter(case.has, case.signature.outputs)]
+        outputs = [guard(p, _filled(case.specs[p.name], fill)) for p in made]
+        remaining, declared = map(raw, outputs), case.expansion.declared.outputs
+        flat = [next(remaining) if case.has(p) else None for p in case.signature.outputs]
+        nested = zip(declared, case.expansion.nest(declared, flat), strict=True)
+        out = tuple(None if p.name in case.absent else arrays for p, arrays in nested)
         values: list[Any] = list(case.values)
         for index, guarded in inputs.items():
             if fill == _FILLS[-1] and not guarded.parameter.mut and watches_work():
                 guarded.watch()
             values[index] = raw(guarded)
-        if (
-            self._plan.call(BRIDGE, tuple(values), {"out": tuple(map(raw, outputs))})
-            is NotImplemented
-        ):
+        if self._plan.call(BRIDGE, tuple(case.arguments(values)), {"out": out}) is NotImplemented:
             raise Fault("the call refuses arguments that fit its signature")
         for guarded in outputs:
             guarded.verify(writable=True)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Final
+from typing import Any, Final, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,20 +16,25 @@ from ferrule.core.errors import Code, DeviceError, Error
 from ferrule.core.memory import contiguous_copy
 from ferrule.frameworks.jax import arrays, gradients, programs, sharding
 from ferrule.frameworks.jax.arrays import DISPATCH
+from ferrule.frameworks.jax.autodiff import without_derivative
 from ferrule.frameworks.jax.custom_call import Call
 from ferrule.frameworks.jax.shard_map import vary_alike
 from ferrule.frameworks.numpy.adapter import ADAPTER as NUMPY
 from ferrule.kernels.adapter import Adapter, Differentiable
+from ferrule.kernels.dispatch import unpack, unwrap_single
 from ferrule.kernels.kernel import Kernel
 from ferrule.signature.binding import ArraySpec, Shape
+from ferrule.signature.nesting import arrays_in
 from ferrule.signature.sharding import ShardingRule
+
+_T = TypeVar("_T")
 
 
 class JaxAdapter(Adapter):
     """It registers nothing for a kernel: the one handler finds them all by name."""
 
     name = "jax"
-    has_custom_gradients = True
+    has_custom_gradients = takes_numpy = True
     namespace = jnp
 
     def call(self, kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -39,15 +45,35 @@ class JaxAdapter(Adapter):
                 f"{signature.short_name}: JAX arrays cannot be written, so out= is not supported",
                 code=Code.UNIMPLEMENTED,
             )
-        operands = [values[i] for i in signature.array_positions if values[i] is not None]
+        operands = arrays_in([values[i] for i in signature.array_positions])
         try:
-            return programs.run(Call.of(kernel, values), operands)
+            returned = programs.run(Call.of(kernel, values), operands)
         except ValueError as error:
             if "incompatible devices" not in str(error):
                 raise
             raise DeviceError(
                 f"{signature.short_name}: the arrays are on different devices. {error}"
             ) from None
+        if not signature.has_aux:
+            return returned
+        # Outside the compiled call, so that an eager one fails only if the derivative is used.
+        results = [*unpack(returned, len(signature.results))]
+        for index, result in enumerate(signature.results):
+            guard = functools.partial(
+                without_derivative, label=signature.short_name, name=result.name
+            )
+            results[index] = jax.tree.map(guard, results[index]) if result.aux else results[index]
+        return unwrap_single(results)
+
+    def untraced(
+        self, function: Callable[..., _T], options: tuple[Any, ...], operands: tuple[Any, ...]
+    ) -> _T:
+        return function(*options, *map(arrays.unwrapped, operands))
+
+    def as_seed(self, array: jax.Array) -> jax.Array:
+        is_raw_key = (array.dtype, array.shape) == (np.uint32, (2,))
+        is_key = is_raw_key or jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+        return jax.random.bits(array, (1,), jnp.uint32) if is_key else array
 
     def describe(self, array: jax.Array) -> ArraySpec:
         return arrays.describe(array)

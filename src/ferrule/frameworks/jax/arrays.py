@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Final
+from typing import Any, Final
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ferrule.core.dtypes import UINT8, DType, byte_carried, column, lanes
 from ferrule.core.dtypes import dtype as find_dtype
@@ -36,11 +37,31 @@ def struct_of(spec: ArraySpec) -> jax.ShapeDtypeStruct:
 def describe(array: jax.Array) -> ArraySpec:
     """Without a device: JAX places a computation, and refuses arrays that are fixed to two."""
     if jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended):
-        raise DTypeError(f"{array.dtype} is not supported; pass jax.random.key_data of a key")
+        raise DTypeError(f"{array.dtype} is not supported")
     return ArraySpec(find_dtype(array.dtype), tuple(array.shape))
 
 
-DISPATCH: Final = Dispatcher("jax", describe)
+def unwrapped(value: Any) -> Any:
+    """The array in one of Flax's variables, or else `value`."""
+    unwrap = None if isinstance(value, jax.Array) else getattr(type(value), "__jax_array__", None)
+    return unwrap(value) if unwrap else value
+
+
+def _convert(value: Any) -> Any:
+    if not isinstance(value, jax.Array):
+        if type(value) is np.ndarray or isinstance(value, np.generic):
+            find_dtype(value.dtype)  # JAX's own error would be a TypeError.
+            return jnp.asarray(
+                value, value.dtype.newbyteorder("=") if not value.dtype.isnative else None
+            )
+        value = unwrapped(value)
+    if isinstance(value, jax.Array) and not isinstance(value.dtype, np.dtype):
+        is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+        return jax.random.key_data(value) if is_key else value
+    return value
+
+
+DISPATCH: Final = Dispatcher("jax", describe, convert=_convert)
 
 
 def bitcast(array: jax.Array, dtype: DType) -> jax.Array:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import importlib
 from collections.abc import Sequence
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
@@ -20,6 +21,27 @@ def axes_hidden_by_vmap() -> frozenset[Any]:
         )
     except (ImportError, AttributeError):
         return frozenset()
+
+
+class _Failing(jax.core.Tracer):  # type: ignore[misc]
+    """JAX asks each tracer that it is given whether its trace is still valid."""
+
+    def __init__(self, aval: Any, error: Exception) -> None:
+        self._error = error
+        super().__init__(SimpleNamespace(is_valid=self._fail), aval)
+
+    def _fail(self, *_: object, **__: object) -> NoReturn:
+        raise self._error
+
+    __array__ = __float__ = __bool__ = tolist = _fail
+
+
+def failing_array(aval: Any, error: Exception) -> Any:
+    """An array that raises `error` when it is used; or raises it now."""
+    try:
+        return _Failing(aval, error)
+    except (AttributeError, TypeError):
+        raise error from None
 
 
 @functools.cache

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final, NamedTuple
 
 import jax
@@ -18,11 +19,19 @@ from ferrule.core.errors import DeviceError, DTypeError, Error
 from ferrule.core.native import extension
 from ferrule.frameworks.jax.arrays import DISPATCH, struct_of
 from ferrule.frameworks.jax.shard_map import vary, varying_axes
+from ferrule.kernels.dispatch import unwrap_single
 from ferrule.kernels.kernel import Kernel
 from ferrule.signature.binding import Binding
-from ferrule.signature.syntax import Array
+from ferrule.signature.nesting import SINGLE, Nesting, arrays_in
+from ferrule.signature.syntax import Array, Scalar
 
 TARGET: Final = "ferrule_call"
+#: The scalars that travel as text, and how to read them again.
+_TEXTS: Final[dict[str, Callable[[str], Any]]] = {
+    "str": str,
+    "dtype": lambda name: DType[name],
+    "tuple": lambda text: tuple(map(int, text.split(",")[:-1])),
+}
 for _platform, _handler in extension.xla_handlers().items():
     jax.ffi.register_ffi_target(TARGET, _handler, platform=_platform)
 
@@ -39,12 +48,17 @@ class Call(NamedTuple):
     def of(cls, kernel: Kernel, values: Sequence[Any]) -> Call:
         numbers, text = [], b""
         for parameter, value in zip(kernel.signature.inputs, values, strict=True):
-            if isinstance(parameter, Array):
-                number = int(value is not None)
+            if parameter.optional and isinstance(parameter, Scalar):
+                text += b"0" if value is None else b"1"
+            if value is None:
+                number = 0
+            elif isinstance(parameter, Array):
+                number = 1 + len(value) if parameter.is_list else 1
             elif parameter.kind == "float":
                 (number,) = struct.unpack("q", struct.pack("d", value))
-            elif parameter.kind in ("str", "dtype"):
-                encoded = str(value).encode()
+            elif parameter.kind in _TEXTS:
+                is_tuple = parameter.kind == "tuple"
+                encoded = ("".join(f"{n:d}," for n in value) if is_tuple else str(value)).encode()
                 number, text = len(encoded), text + encoded
             else:
                 number = int(value)
@@ -52,24 +66,49 @@ class Call(NamedTuple):
         return cls(kernel, tuple(numbers), text)
 
     @property
+    def inputs(self) -> Nesting:
+        lengths = [
+            None if isinstance(p, Scalar) or not number else number - 1 if p.is_list else SINGLE
+            for p, number in zip(self.kernel.signature.inputs, self.numbers, strict=True)
+        ]
+        return Nesting(tuple(lengths))
+
+    @property
     def positions(self) -> list[int]:
         """Where each operand stands among the arguments."""
-        return [i for i in self.kernel.signature.array_positions if self.numbers[i]]
+        return self.inputs.positions
+
+    @property
+    def written(self) -> list[int]:
+        """Which operands are `mut`."""
+        mutated = self.kernel.signature.mut_positions
+        return [i for i, position in enumerate(self.positions) if position in mutated]
 
     def values(self, operands: Sequence[Any]) -> list[Any]:
         """One value per argument."""
-        values, arrays, text = list[Any](), iter(operands), self.text
-        for parameter, number in zip(self.kernel.signature.inputs, self.numbers, strict=True):
-            if isinstance(parameter, Array):
-                values.append(next(arrays) if number else None)
-            elif parameter.kind == "float":
-                values += struct.unpack("d", struct.pack("q", number))
-            elif parameter.kind in ("str", "dtype"):
-                word, text = text[:number].decode(), text[number:]
-                values.append(word if parameter.kind == "str" else DType[word])
+        scalars, text = list[Any](), io.BytesIO(self.text)
+        for p, number in zip(self.kernel.signature.inputs, self.numbers, strict=True):
+            if isinstance(p, Array) or (p.optional and text.read(1) == b"0"):
+                scalars.append(None)
+            elif p.kind == "float":
+                scalars += struct.unpack("d", struct.pack("q", number))
+            elif p.kind in _TEXTS:
+                scalars.append(_TEXTS[p.kind](text.read(number).decode()))
             else:
-                values.append(bool(number) if parameter.kind == "bool" else number)
-        return values
+                scalars.append(bool(number) if p.kind == "bool" else number)
+        return self.inputs.nest(operands, scalars)
+
+    def nest(self, operands: Sequence[Any], results: Sequence[Any]) -> Any:
+        """What the caller gets for the flat `results`."""
+        signature = self.kernel.signature
+        if signature.is_flat:
+            return unwrap_single(results)
+        values = self.values(operands)
+        like = [
+            *(values[i] for i in signature.mut_positions),
+            *self.bind(operands).returned(signature),
+        ]
+        return unwrap_single(Nesting.of(signature.results, like).nest(results))
 
     def bind(self, operands: Sequence[Any]) -> Binding:
         return DISPATCH.bind(self.kernel, self.values(operands))
@@ -134,11 +173,13 @@ def emit(call: Call, *operands: Any, numbers: Any = None) -> tuple[Any, ...]:
     """
     kernel = call.kernel
     binding = call.bind(operands)
-    written = [call.positions.index(position) for position in kernel.signature.mut_positions]
+    written = call.written
     results = [jax.ShapeDtypeStruct(operands[i].shape, operands[i].dtype) for i in written]
-    for output, spec in zip(kernel.signature.outputs, binding.outputs, strict=True):
+    kept = [True] * len(written)
+    for output, specs in zip(kernel.signature.outputs, binding.outputs, strict=True):
         try:
-            results.append(struct_of(spec))
+            results += map(struct_of, arrays_in([specs]))
+            kept += [not output.scratch] * (len(results) - len(kept))
         except DTypeError as error:
             raise DTypeError(
                 f"{kernel.signature.short_name}: cannot return {output.name}: {error}"
@@ -152,10 +193,9 @@ def emit(call: Call, *operands: Any, numbers: Any = None) -> tuple[Any, ...]:
         TARGET,
         results,
         input_output_aliases={operand: result for result, operand in enumerate(written)},
-        has_side_effect=not written and not kernel.signature.returned,
+        has_side_effect=not any(kept),
     )(*inputs, kernel=kernel._operator_name, text=call.text, values=values)
     if arrays:
         arrays = _PREPARED.bind(*arrays, kernel=kernel, types=tuple(binding.types.items()))
-    kept = [True] * len(written) + [not output.scratch for output in kernel.signature.outputs]
     axes = varying_axes(operands)
     return tuple(vary(array, axes) for array, keep in zip(arrays, kept, strict=True) if keep)

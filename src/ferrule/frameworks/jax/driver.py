@@ -9,14 +9,14 @@ from typing import Any
 import jax
 
 from ferrule.core.dtypes import DType
-from ferrule.frameworks.driver import Driver, Function
+from ferrule.frameworks.driver import Driver, Function, restricted
 
 _NEEDS_X64 = ("float64", "int64", "uint64", "complex128")
 
 
 class JaxDriver(Driver):
     name, compiler = "jax", "jax.jit"
-    has_vmap = has_autograd = True
+    has_vmap = has_autograd = has_forward_mode = True
 
     def has_cpu(self) -> bool:
         try:
@@ -44,13 +44,19 @@ class JaxDriver(Driver):
         wanted: Sequence[int],
         cotangents: Mapping[int, jax.Array],
     ) -> Sequence[jax.Array | None]:
-        def partial(*inputs: jax.Array) -> list[jax.Array]:
-            given = dict(zip(wanted, inputs, strict=True))
-            results = function(*(given.get(index, array) for index, array in enumerate(arrays)))
-            return [results[index] for index in cotangents]
-
+        partial = restricted(function, arrays, wanted, cotangents)
         _, backward = jax.vjp(partial, *(arrays[index] for index in wanted))
-        return backward([*cotangents.values()])  # type: ignore[no-any-return]
+        return backward((*cotangents.values(),))  # type: ignore[no-any-return]
+
+    def push_forward(
+        self,
+        function: Function,
+        arrays: list[jax.Array],
+        tangents: Mapping[int, jax.Array],
+        wanted: Sequence[int],
+    ) -> Sequence[jax.Array | None]:
+        partial = restricted(function, arrays, tangents, wanted)
+        return jax.jvp(partial, [arrays[i] for i in tangents], [*tangents.values()])[1]  # type: ignore[no-any-return]
 
 
 DRIVER = JaxDriver()

@@ -16,8 +16,7 @@ import numpy as np
 from ferrule.frameworks.jax.custom_call import Call, emit
 from ferrule.frameworks.jax.sharding import is_sharded
 from ferrule.frameworks.jax.transforms import trace
-from ferrule.kernels.dispatch import unwrap_single
-from ferrule.kernels.kernel import Kernel, Vjp
+from ferrule.kernels.kernel import Kernel, Rule
 from ferrule.signature.lowering import dim_names
 from ferrule.signature.syntax import Scalar
 
@@ -32,14 +31,14 @@ def _jit(call: Call, function: Callable[..., Any]) -> Any:
     return jax.jit(function, inline=True)
 
 
-def _with_fixed_scalars(call: Call, vjp: Vjp | None) -> Any:
-    """`vjp` is in the key because JAX keeps the gradients that it has traced."""
-    return _jit(call, lambda *operands: unwrap_single(trace(call, operands)))
+def _with_fixed_scalars(call: Call, vjp: Rule | None, jvp: Rule | None) -> Any:
+    """The rules are in the key because JAX keeps the derivatives that it has traced."""
+    return _jit(call, lambda *operands: call.nest(operands, trace(call, operands)))
 
 
 def _with_scalar_operand(call: Call) -> Any:
     return _jit(
-        call, lambda numbers, *operands: unwrap_single(emit(call, *operands, numbers=numbers))
+        call, lambda numbers, *operands: call.nest(operands, emit(call, *operands, numbers=numbers))
     )
 
 
@@ -72,7 +71,7 @@ class _Programs:
             pairs = zip(call.numbers, self._free, strict=True)
             blank = call._replace(numbers=tuple(0 if free else number for number, free in pairs))
             return self._shared(blank)(numbers, *operands)
-        return self._fixed(call, call.kernel._vjp)(*operands)
+        return self._fixed(call, call.kernel._vjp, call.kernel._jvp)(*operands)
 
     def _numbers(self, call: Call, operands: Sequence[Any]) -> Any:
         """The scalars as an operand; None unless this is a plain eager call on the CPU."""

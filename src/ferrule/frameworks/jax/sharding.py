@@ -61,7 +61,11 @@ def is_sharded(array: Any) -> bool:
 
 def sharded_like(array: Any, like: Any) -> Any:
     """`array` with the explicit sharding of `like`, as a gradient's type must have."""
-    wanted = jax.typeof(like).sharding
+    return sharded_as(array, jax.typeof(like))
+
+
+def sharded_as(array: Any, aval: Any) -> Any:
+    wanted = aval.sharding
     if not wanted.mesh.explicit_axes or jax.typeof(array).sharding == wanted:
         return array
     return jax.sharding.reshard(array, wanted)

@@ -1,4 +1,4 @@
-"""A call's rules for `vmap`, `grad` and sharding."""
+"""A call's rules for `vmap` and sharding, and the order of all its rules."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
 
 from ferrule.core.dtypes import DType
-from ferrule.frameworks.jax.arrays import DISPATCH, bitcast, describe
+from ferrule.frameworks.jax.arrays import bitcast, describe
+from ferrule.frameworks.jax.autodiff import differentiable
 from ferrule.frameworks.jax.custom_call import Call, emit
-from ferrule.frameworks.jax.shard_map import vary, vary_alike, varying_axes
+from ferrule.frameworks.jax.shard_map import vary_alike
 from ferrule.frameworks.jax.sharding import may_be_sharded, sharded_like, split
 from ferrule.signature.batching import batch_positions, folds_into_batch
 from ferrule.signature.sharding import batch_rule
@@ -68,52 +68,12 @@ def _loop(function: Function, mapped: Sequence[bool], operands: Sequence[Any]) -
     return tuple(map(bitcast, stacked, result_types))
 
 
-def _is_inexact(array: Any) -> bool:
-    return bool(jnp.issubdtype(array.dtype, jnp.inexact))
-
-
-def differentiable(call: Call, function: Function) -> Function:
-    """`function`, with the kernel's vjp, or with an error for whoever asks for a gradient."""
-    kernel = call.kernel
-
-    def forward(*primals: Any) -> tuple[Any, Any]:
-        operands = [primal.value for primal in primals]
-        # Through the wrapper, so that a second derivative finds the vjp again.
-        results = wrapper(*operands)
-        return results, (operands, results) if kernel._vjp else None
-
-    def backward(saved: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
-        if all(isinstance(c, SymbolicZero) or not _is_inexact(c) for c in cotangents):
-            return (None,) * len(call.positions)
-        if saved is None:
-            raise kernel._no_gradient()
-        # Constants come back as NumPy arrays.
-        operands, outputs = jax.tree.map(jnp.asarray, saved)
-        filled = [
-            (jnp.zeros_like(output) if isinstance(given, SymbolicZero) else jnp.asarray(given))
-            if _is_inexact(output)
-            else None
-            for output, given in zip(outputs, cotangents, strict=True)
-        ]
-        gradients = DISPATCH.gradients(kernel, call.values(operands), outputs, filled)
-        return tuple(
-            vary(sharded_like(gradients[i].astype(array.dtype), array), varying_axes([array]))
-            if gradients[i] is not None and _is_inexact(array)
-            else None
-            for i, array in zip(call.positions, operands, strict=True)
-        )
-
-    wrapper: Any = jax.custom_vjp(lambda *operands: function(*operands))
-    wrapper.defvjp(forward, backward, symbolic_zeros=True)
-    return wrapper  # type: ignore[no-any-return]
-
-
 def trace(call: Call, operands: Sequence[Any]) -> tuple[Any, ...]:
     """The call, with all of its rules."""
     if not operands or not may_be_sharded(operands):
         return differentiable(call, mappable(call))(*vary_alike(operands))
     rule = batch_rule(call.kernel.signature, call.positions, call.bind(operands))
     results = list(split(rule, mappable(call), functools.partial(differentiable, call), operands))
-    for index, position in enumerate(call.kernel.signature.mut_positions):
-        results[index] = sharded_like(results[index], operands[call.positions.index(position)])
+    for index, operand in enumerate(call.written):
+        results[index] = sharded_like(results[index], operands[operand])
     return tuple(results)

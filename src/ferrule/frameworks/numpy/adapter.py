@@ -14,9 +14,10 @@ from ferrule.core.errors import DTypeError
 from ferrule.core.memory import contiguous_copy, pack
 from ferrule.core.native import NUMPY_BRIDGE
 from ferrule.kernels.adapter import Adapter
-from ferrule.kernels.dispatch import Dispatcher, as_tuple, unwrap_single
+from ferrule.kernels.dispatch import Dispatcher, unpack, unwrap_single
 from ferrule.kernels.kernel import Kernel
 from ferrule.signature.binding import ArraySpec, Shape
+from ferrule.signature.nesting import arrays_in, map_arrays
 
 _Array = npt.NDArray[Any]
 
@@ -34,14 +35,17 @@ class NumpyAdapter(Adapter):
         # Scalars and subclasses, such as memory maps, remain. The caller gets its own back.
         signature = kernel.signature
         written = [values[index] for index in signature.mut_positions] + list(out or ())
-        if any(isinstance(array, np.generic) for array in written):
+        if any(isinstance(array, np.generic) for array in arrays_in(written)):
             raise DTypeError(
                 f"{signature.short_name}: a NumPy scalar cannot be written; pass an array"
             )
         for index in signature.array_positions:
-            values[index] = None if values[index] is None else np.asarray(values[index])
-        result = DISPATCH.run(kernel, values, out and [np.asarray(array) for array in out])
-        return unwrap_single([*written, *as_tuple(result)[len(written) :]])
+            (values[index],) = map_arrays(np.asarray, [values[index]])
+        results = unpack(
+            DISPATCH.run(kernel, values, out and map_arrays(np.asarray, out)),
+            len(signature.results),
+        )
+        return unwrap_single([*written, *results[len(written) :]])
 
     def describe(self, array: _Array) -> ArraySpec:
         if any(base.__name__ == "MaskedArray" for base in type(array).__mro__):

@@ -12,6 +12,7 @@ from ferrule.core.dtypes import DType
 from ferrule.frameworks.exchange import to
 from ferrule.frameworks.paddle import arrays, compat, eager, static
 from ferrule.kernels.adapter import Adapter, Tensor
+from ferrule.kernels.autocast import cast_arguments
 from ferrule.kernels.kernel import Kernel
 from ferrule.signature.binding import ArraySpec, Shape
 
@@ -22,7 +23,12 @@ compat.walk_into_nodes()
 
 
 def _call(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return (eager.call if paddle.in_dynamic_mode() else static.call)(kernel, args, kwargs)
+    call = eager.call if paddle.in_dynamic_mode() else static.call
+    if kernel._autocast and kwargs.get("out") is None and paddle.is_autocast_enabled():
+        values = cast_arguments(ADAPTER, kernel, arrays.DISPATCH.arrange(kernel, args, kwargs)[0])
+        with paddle.amp.auto_cast(enable=False):
+            return call(kernel, tuple(values), {})
+    return call(kernel, args, kwargs)
 
 
 class PaddleAdapter(Adapter):
@@ -62,6 +68,11 @@ class PaddleAdapter(Adapter):
 
     def is_traced(self, array: Tensor) -> bool:
         return not paddle.in_dynamic_mode()
+
+    def autocast_type(self, array: Tensor) -> Any:
+        is_cast = array.dtype in (paddle.float32, paddle.bfloat16, paddle.float16)
+        is_on = is_cast and paddle.is_autocast_enabled()
+        return getattr(paddle, paddle.get_autocast_dtype()) if is_on else None
 
     def needs_gradient(self, array: Tensor) -> bool:
         return not array.stop_gradient

@@ -34,8 +34,8 @@ def stored_type(element: DType) -> Any:
     return TYPES.get(UINT8 if byte_carried(element) else element) or element.to("paddle")
 
 
-def is_differentiable(array: Any) -> bool:
-    element = find_dtype(array.dtype)
+def is_differentiable(kind: Any) -> bool:
+    element = find_dtype(kind)
     return element.mantissa_bits > 0 or element.name.startswith("complex")
 
 

@@ -9,12 +9,16 @@ from typing import Any, Final
 import paddle
 from paddle.autograd import PyLayer
 
+from ferrule.core.dtypes import dtype as find_dtype
 from ferrule.core.errors import Code, Error
 from ferrule.frameworks.paddle import compat
 from ferrule.frameworks.paddle.arrays import BRIDGE, DISPATCH, is_differentiable
-from ferrule.kernels.dispatch import as_tuple, unwrap_single
+from ferrule.frameworks.paddle.graph import Meta, meta
+from ferrule.kernels.derivatives import Derivatives, through_aux
+from ferrule.kernels.dispatch import unpack, unwrap_single
 from ferrule.kernels.kernel import Kernel
 from ferrule.signature.binding import Binding
+from ferrule.signature.nesting import Nesting, arrays_in
 
 _Tensor: Final = paddle.Tensor
 
@@ -29,26 +33,24 @@ def call(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if result is not NotImplemented:
             return result
     values, out = DISPATCH.arrange(kernel, args, kwargs)
-    arrays = [
-        values[index] for index in kernel.signature.array_positions if values[index] is not None
-    ]
-    if not _plain((*arrays, *(out or ()))):
+    if not _plain((*values, out)):
         binding = DISPATCH.bind(kernel, values, out)
         if paddle.is_grad_enabled():
             check_recordable(kernel, values, out)
-            return unwrap_single(_record(Arguments(kernel, values, binding), arrays))
+            arguments = Arguments(kernel, values, binding)
+            results = _record(arguments, arguments.inputs.flatten(values))
+            return unwrap_single(arguments.results.nest(results))
     return run(kernel, values, out)
 
 
 def run(kernel: Kernel, values: Sequence[Any], out: Sequence[Any] | None = None) -> Any:
     """The call with no record for autograd, except that what it writes counts as changed."""
-    written = [*(values[index] for index in kernel.signature.mut_positions), *(out or ())]
+    written = arrays_in([*(values[i] for i in kernel.signature.mut_positions), *(out or ())])
     if written:
         DISPATCH.bind(kernel, values, out)
     # First, because a kernel that fails may have written already.
     for array in written:
-        if array is not None:
-            compat.bump_version(array)
+        compat.bump_version(array)
     return DISPATCH.run(kernel, values, out)
 
 
@@ -61,42 +63,51 @@ def check_recordable(kernel: Kernel, values: Sequence[Any], out: Sequence[Any] |
             code=Code.FAILED_PRECONDITION,
         )
     for index in kernel.signature.mut_positions:
-        array = values[index]
-        if array is None or array.stop_gradient:
-            continue
-        if not paddle.in_dynamic_mode() or array.is_leaf:
-            raise Error(
-                f"{kernel.signature.short_name}: {kernel.signature.inputs[index].name} is "
-                "written and requires a gradient, but a kernel with mut arguments has no vjp; "
-                "call it under paddle.no_grad()",
-                code=Code.FAILED_PRECONDITION,
-            )
+        for array in arrays_in([values[index]]):
+            if not array.stop_gradient and (not paddle.in_dynamic_mode() or array.is_leaf):
+                raise Error(
+                    f"{kernel.signature.short_name}: {kernel.signature.inputs[index].name} is "
+                    "written and requires a gradient, but a kernel with mut arguments has no vjp; "
+                    "call it under paddle.no_grad()",
+                    code=Code.FAILED_PRECONDITION,
+                )
 
 
 def gradients(
-    call: Arguments, arrays: Sequence[Any], outputs: Sequence[Any], cotangents: Sequence[Any]
+    call: Arguments, like: Sequence[Meta], arrays: Sequence[Any], cotangents: Sequence[Any]
 ) -> list[Any]:
-    """The vjp's gradient for each of `arrays` that wants one, in that array's type."""
+    """The vjp's gradient for each input that wants one, in that input's type.
+
+    `like` and `arrays` have the inputs and then the outputs. What is not saved may be None.
+    """
     kernel = call.kernel
-    if kernel._vjp is None:
+    if call.vjp is None:
         raise kernel._no_gradient()
-    filled = [_cotangent(*pair) for pair in zip(outputs, cotangents, strict=True)]
-    found = DISPATCH.gradients(kernel, call.with_arrays(arrays), outputs, filled)
+    shapes = [shape for _, shape in like]
+    derivatives = Derivatives(DISPATCH, kernel, call.scalars, call.inputs, call.results, shapes)
+    for index, name in derivatives.aux.items():
+        # A graph's backward pass gets zeros for the outputs that nothing used.
+        if cotangents[index] is not None and cotangents[index].astype("bool").any():
+            raise through_aux(kernel.signature.short_name, name)
+    place = next(cotangent.place for cotangent in cotangents if cotangent is not None)
+    outputs = zip(like[len(call.wanted) :], cotangents, strict=True)
+    filled = [_cotangent(*spec, place, given) for spec, given in outputs]
+    found = derivatives.pull_back(call.vjp, arrays, filled)
     return [
-        found[index].astype(array.dtype) if wanted and found[index] is not None else None
-        for index, array, wanted in zip(call.positions, arrays, call.wanted, strict=True)
+        gradient.astype(kind) if wanted and gradient is not None else None
+        for gradient, (kind, _), wanted in zip(found, like, call.wanted, strict=False)
     ]
 
 
-def _cotangent(output: Any, given: Any) -> Any:
-    if not is_differentiable(output):
+def _cotangent(kind: Any, shape: list[int], place: Any, given: Any) -> Any:
+    if not is_differentiable(kind):
         return None
     if given is not None:
         return given
     # Paddle cannot fill FP8, so it is not left to make these zeros.
-    kind = paddle.uint8 if output.element_size() == 1 else output.dtype
-    zeros = compat.full(list(output.shape), 0, kind, output.place)
-    return zeros if kind == output.dtype else zeros.view(output.dtype)
+    filled = paddle.uint8 if find_dtype(kind).itemsize == 1 else kind
+    zeros = compat.full(shape, 0, filled, place)
+    return zeros if filled == kind else zeros.view(kind)
 
 
 def straight_through(x: Any, result: Any) -> Any:
@@ -107,7 +118,10 @@ def straight_through(x: Any, result: Any) -> Any:
 def _plain(values: Sequence[Any]) -> bool:
     """Whether the native call may have them as they are."""
     for value in values:
-        if isinstance(value, _Tensor) and (not value.stop_gradient or not _reachable(value)):
+        if isinstance(value, _Tensor):
+            if not value.stop_gradient or not _reachable(value):
+                return False
+        elif isinstance(value, (list, tuple)) and not _plain(value):
             return False
     return True
 
@@ -127,69 +141,79 @@ class Arguments:
     """A call without its tensors, which a context may hold only as saved ones."""
 
     def __init__(self, kernel: Kernel, values: Sequence[Any], binding: Binding) -> None:
-        self.kernel, self._types = kernel, binding.types
-        self.positions = [i for i in kernel.signature.array_positions if values[i] is not None]
-        self.wanted = [not values[i].stop_gradient for i in self.positions]
-        self._scalars = [None if i in self.positions else v for i, v in enumerate(values)]
+        signature = kernel.signature
+        self.kernel, self.vjp, self._types = kernel, kernel._vjp, binding.types
+        self.inputs = Nesting.of(signature.inputs, values)
+        mutated = [values[index] for index in signature.mut_positions]
+        self.results = Nesting.of(signature.results, [*mutated, *binding.returned(signature)])
+        self.wanted = [not array.stop_gradient for array in self.inputs.flatten(values)]
+        self.scalars = [None if i in signature.array_positions else v for i, v in enumerate(values)]
 
     def followed(self, results: Sequence[Any]) -> list[bool]:
         """Which results autograd follows.
 
         With no vjp, so are the bytes that carry a float: a gradient through them must fail.
         """
-        signature = self.kernel.signature
         followed = []
-        for result, parameter in zip(
-            results, (*signature.mutated, *signature.returned), strict=True
-        ):
-            kind = parameter.dtype
+        for result, position in zip(results, self.results.positions, strict=True):
+            kind = self.kernel.signature.results[position].dtype
             declared = self._types.get(kind) if isinstance(kind, str) else kind
-            carried = self.kernel._vjp is None and declared is not None and declared.max > 0
-            followed.append(result is not None and (carried or is_differentiable(result)))
+            carried = self.vjp is None and declared is not None and declared.max > 0
+            followed.append(carried or is_differentiable(result.dtype))
         return followed
 
-    def with_arrays(self, arrays: Sequence[Any]) -> list[Any]:
-        given = dict(zip(self.positions, arrays, strict=True))
-        return [given.get(index, scalar) for index, scalar in enumerate(self._scalars)]
+    def saved(self) -> list[bool]:
+        """For each input and then each result, whether the vjp gets it."""
+        signature, saves = self.kernel.signature, self.vjp.saves if self.vjp else ()
+        inputs = [signature.inputs[position] for position in self.inputs.positions]
+        results = [signature.results[position] for position in self.results.positions]
+        return [parameter.name in saves for parameter in (*inputs, *results)]
+
+    def run(self, arrays: Sequence[Any]) -> list[Any]:
+        returned = run(self.kernel, self.inputs.nest(arrays, self.scalars))
+        return self.results.flatten(unpack(returned, len(self.results.lengths)))
 
 
 class _Call(PyLayer):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, call: Arguments, fetch: Callable[[], list[Any]], *_: Any) -> Any:
         arrays = fetch()
-        results = as_tuple(run(call.kernel, call.with_arrays(arrays)))
-        ctx.call = call
+        results = call.run(arrays)
+        ctx.call, ctx.like = call, [*map(meta, (*arrays, *results))]
         ctx.set_materialize_grads(False)
         followed = call.followed(results)
         ctx.mark_non_differentiable(
-            *(r for r, live in zip(results, followed, strict=True) if r is not None and not live)
+            *(r for r, live in zip(results, followed, strict=True) if not live)
         )
         # A saved result that is not detached holds its own graph, which is then never freed.
-        saved = (
-            () if call.kernel.signature.mut_positions else (*arrays, *(r.detach() for r in results))
-        )
+        saved = [*itertools.compress((*arrays, *(r.detach() for r in results)), call.saved())]
         ctx.save_for_backward(*saved)
         # A PyLayer does not check for itself that what it saved is unchanged.
         ctx.versions = [array.inplace_version for array in saved]
-        return results
+        return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Any:
         call: Arguments = ctx.call
-        kernel = call.kernel
+        label, count, kept = call.kernel.signature.short_name, len(call.wanted), call.saved()
         saved = ctx.saved_tensor() if ctx.versions else ()
         if [array.inplace_version for array in saved] != ctx.versions:
             raise Error(
-                f"{kernel.signature.short_name}: a tensor that its gradient needs was "
-                "changed in place",
+                f"{label}: a tensor that its gradient needs was changed in place",
                 code=Code.FAILED_PRECONDITION,
             )
-        count = len(call.positions)
-        arrays, outputs = saved[:count], saved[count:]
-        if paddle.is_grad_enabled() and kernel._vjp is not None:
+        remaining = iter(saved)
+        arrays = [next(remaining) if is_kept else None for is_kept in kept]
+        if paddle.is_grad_enabled() and any(kept[count:]):
             # A second derivative may pass through the outputs, so they are made again.
-            outputs = _record(call, arrays)
-        found = gradients(call, arrays, outputs, cotangents)
+            if not all(kept[:count]):
+                raise Error(
+                    f"{label}: in Paddle, a second derivative through a saved output needs every "
+                    "array argument in saves= too",
+                    code=Code.UNIMPLEMENTED,
+                )
+            arrays[count:] = _record(call, arrays[:count])
+        found = gradients(call, ctx.like, arrays, cotangents)
         return tuple(itertools.compress(found, call.wanted))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Final
 
@@ -14,8 +15,9 @@ from ferrule.core.errors import Code, DTypeError
 from ferrule.frameworks.paddle import compat, eager
 from ferrule.frameworks.paddle.arrays import DISPATCH, copy, is_differentiable, stored_type
 from ferrule.frameworks.paddle.graph import meta, operator, traced
-from ferrule.kernels.dispatch import as_tuple, unwrap_single
+from ferrule.kernels.dispatch import unwrap_single
 from ferrule.kernels.kernel import Kernel
+from ferrule.signature.nesting import arrays_in, map_arrays
 
 #: The operators that should have had a gradient. Each has a name of its own.
 _WITHOUT_VJP: Final[set[str]] = set()
@@ -23,47 +25,50 @@ _WITHOUT_VJP: Final[set[str]] = set()
 
 def call(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     values, out = DISPATCH.arrange(kernel, args, kwargs)
-    values = [traced(value) for value in values]
-    out = out and tuple(map(traced, out))
+    signature = kernel.signature
+    values, targets = map_arrays(traced, values), map_arrays(traced, out or ())
+    out = out and tuple(targets)
     binding = DISPATCH.bind(kernel, values, out)
     kernel._choose(devices.device(paddle.device.get_device(), "paddle"), binding.types)
     arguments = eager.Arguments(kernel, values, binding)
-    arrays = [values[index] for index in arguments.positions]
-    mutated = [values[index] for index in kernel.signature.mut_positions]
-    metas = [meta(array) for array in mutated if array is not None]
-    for parameter, spec in zip(kernel.signature.outputs, binding.outputs, strict=True):
+    arrays = arguments.inputs.flatten(values)
+    is_written = [position in signature.mut_positions for position in arguments.inputs.positions]
+    mutated, targets = [*itertools.compress(arrays, is_written)], arrays_in(targets)
+    metas = [*map(meta, mutated)]
+    for spec in arrays_in(binding.returned(signature)):
         shape = [-1 if size is None else size for size in spec.shape]
         if shape and shape[-1] > 0:
             shape[-1] //= lanes(spec.dtype)
-        if not parameter.scratch:
-            metas.append((stored_type(spec.dtype), shape))
+        metas.append((stored_type(spec.dtype), shape))
 
     def forward(*tensors: Any) -> Sequence[Any]:
         # A graph sees only what an operator returns, so the kernel writes to copies.
-        given = arguments.with_arrays(tensors)
-        for index in set(kernel.signature.mut_positions).intersection(arguments.positions):
-            given[index] = copy(given[index])
-        return [r for r in as_tuple(eager.run(kernel, given)) if r is not None]
+        return arguments.run(
+            [copy(t) if w else t for t, w in zip(tensors, is_written, strict=True)]
+        )
+
+    def returned(results: Sequence[Any]) -> Any:
+        return unwrap_single(arguments.results.nest(results))
 
     if not metas:
-        return unwrap_single(mutated)
+        return returned([])
     recorded = paddle.is_grad_enabled() and not all(
-        array.stop_gradient for array in (*arrays, *(out or ()))
+        array.stop_gradient for array in (*arrays, *targets)
     )
     if recorded:
         eager.check_recordable(kernel, values, out)
     fresh = operator(kernel._operator_name, forward, arrays, metas)
     made = iter(fresh)
-    written = [None if a is None else _write(next(made), a) for a in (*mutated, *(out or ()))]
+    written = [_write(next(made), array) for array in (*mutated, *targets)]
     results = [*written, *made]
     if kernel._vjp is not None:
-        return unwrap_single(_with_vjp(arguments, arrays, results) if recorded else results)
+        return returned(_with_vjp(arguments, arrays, results) if recorded else results)
     if paddle.is_grad_enabled() and (sources := _sources(arrays)):
         _WITHOUT_VJP.add(fresh[0].get_defining_op().name())
         # Later operators may overwrite what they get, which must not be a view of a `mut` array.
         results[: len(written)] = [paddle.assign(a) if _has_gradient(a) else a for a in written]
         results = _without_vjp(kernel, sources, results)
-    return unwrap_single(results)
+    return returned(results)
 
 
 def straight_through(x: Any, result: Any) -> Any:
@@ -111,7 +116,7 @@ def _layer(
 
 def _has_gradient(value: Any) -> bool:
     """A static graph can neither fill nor add gradients of a byte."""
-    return value is not None and is_differentiable(value) and find_dtype(value.dtype).bits > 8
+    return is_differentiable(value.dtype) and find_dtype(value.dtype).bits > 8
 
 
 def _replaced(results: Sequence[Any], new: Sequence[Any]) -> list[Any]:
@@ -159,7 +164,7 @@ def _with_vjp(arguments: eager.Arguments, arrays: list[Any], results: list[Any])
     """The vjp is an operator too, so that it sees real sizes and may use any Python."""
     kernel, context = arguments.kernel, compat.StaticPyLayerContext()
     for result in results:
-        if is_differentiable(result) and not _has_gradient(result):
+        if is_differentiable(result.dtype) and not _has_gradient(result):
             raise DTypeError(
                 f"{kernel.signature.short_name}: a static graph of Paddle has no gradients of "
                 f"{find_dtype(result.dtype)}",
@@ -176,7 +181,8 @@ def _with_vjp(arguments: eager.Arguments, arrays: list[Any], results: list[Any])
         stream = iter(tensors)
         inputs, outputs = ([next(stream) for _ in group] for group in (arrays, results))
         cotangents = [next(stream) if flag else None for flag in is_live]
-        found = eager.gradients(arguments, inputs, outputs, cotangents)
+        every = [*inputs, *outputs]
+        found = eager.gradients(arguments, [*map(meta, every)], every, cotangents)
         # The graph may overwrite a result, so none may be a view of an operand.
         return [
             paddle.zeros_like(inputs[i]) if found[i] is None else copy(found[i]) for i in wanted

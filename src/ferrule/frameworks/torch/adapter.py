@@ -22,9 +22,10 @@ from ferrule.core.memory import stored_shape
 from ferrule.frameworks.torch import compat, gradients, operators, tensors
 from ferrule.frameworks.torch.compat import is_observed
 from ferrule.frameworks.torch.operators import OPEN_SLOTS
-from ferrule.frameworks.torch.tensors import BRIDGE, DISPATCH, ELEMENTS
+from ferrule.frameworks.torch.tensors import BRIDGE, DISPATCH, ELEMENTS, tensors_in
 from ferrule.kernels.adapter import Adapter, Differentiable
-from ferrule.kernels.dispatch import as_tuple
+from ferrule.kernels.autocast import cast_arguments
+from ferrule.kernels.dispatch import unpack
 from ferrule.kernels.kernel import Kernel
 from ferrule.signature.binding import ArraySpec, Shape
 from ferrule.signature.sharding import ShardingRule
@@ -45,7 +46,7 @@ def _are_plain(values: Iterable[Any]) -> bool:
             # DLPack would pass off int4 and its kin as bytes.
             if value.dtype not in _REAL and (value.dtype not in ELEMENTS or value.is_conj()):
                 return False
-        elif kind is tuple:
+        elif kind is tuple or kind is list:
             if not _are_plain(value):
                 return False
         elif kind is not float and isinstance(value, Tensor):
@@ -66,6 +67,9 @@ class TorchAdapter(Adapter):
 
             return dynamo.call(kernel._operator_name, args, kwargs)
 
+        if kernel._autocast and kwargs.get("out") is None and compat.any_autocast():
+            args = tuple(cast_arguments(self, kernel, DISPATCH.arrange(kernel, args, kwargs)[0]))
+            kwargs = {}
         slots = OPEN_SLOTS.get(kernel)
         is_direct = not is_observed() and not (slots and compat.has_registered_kernel(slots))
         if is_direct and _are_plain(args) and (not kwargs or _are_plain(kwargs.values())):
@@ -75,13 +79,14 @@ class TorchAdapter(Adapter):
             except BaseException:
                 # A kernel that fails may have written already.
                 values, out = DISPATCH.arrange(kernel, args, kwargs)
-                compat.increment_version([*(values[i] for i in mutated), *(out or ())])
+                compat.increment_version(tensors_in([*(values[i] for i in mutated), out]))
                 raise
             if result is not NotImplemented:
                 if kwargs and kwargs.get("out") is not None:
-                    compat.increment_version(as_tuple(result))
+                    compat.increment_version(tensors_in([result]))
                 elif mutated:
-                    compat.increment_version(as_tuple(result)[: len(mutated)])
+                    results = unpack(result, len(kernel._signature.results))
+                    compat.increment_version(tensors_in(results[: len(mutated)]))
                 return result
         return operators.dispatch(kernel, args, kwargs)
 

@@ -36,6 +36,9 @@ _is_jit_tracing: Final = _private("torch._C", "_is_tracing", torch.jit.is_tracin
 increment_version: Final[Callable[[Any], None]] = _private(
     "torch._C", "_increment_version", torch.autograd.graph.increment_version
 )
+any_autocast: Final[Callable[[], bool]] = _private(
+    "torch._C", "_is_any_autocast_enabled", lambda: True
+)
 #: The library through which torch's OpenMP runtime is found.
 EXTENSION_PATH: Final[str | None] = _private("torch._C", "__file__")
 
@@ -114,6 +117,11 @@ def redispatch_below_autograd(operator: Any, keys: Any, *args: Any) -> Any:
         keys = keys_below(keys, torch.DispatchKey.AutogradFunctionality)
     with _below_autograd():
         return operator.redispatch(keys, *args)
+
+
+def outer_forward_mode() -> contextlib.AbstractContextManager[None]:
+    """Lets the transforms around a `jvp` rule differentiate it. Without it, there are none."""
+    return _SINGLE_LEVEL[3](True) if HAS_SINGLE_LEVEL else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

@@ -10,15 +10,18 @@ from typing import Any
 import torch
 
 from ferrule.core.dtypes import DType
-from ferrule.frameworks.driver import Driver, Function
+from ferrule.frameworks.driver import Driver, Function, restricted
 
 
 class TorchDriver(Driver):
     name, compiler = "torch", "torch.compile"
-    has_vmap = has_autograd = True
+    has_vmap = has_autograd = has_forward_mode = has_autocast = True
 
     def scope(self, types: Iterable[DType]) -> contextlib.AbstractContextManager[Any]:
         return torch.enable_grad()  # type: ignore[no-any-return]
+
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        return torch.autocast("cpu", torch.bfloat16)  # type: ignore[no-any-return]
 
     def compile(self, function: Function) -> Function:
         # Dynamo limits how often it compiles one code object, so each use gets a copy of its own.
@@ -41,6 +44,17 @@ class TorchDriver(Driver):
         results = function(*arrays)
         outputs = [results[index] for index in cotangents]
         return torch.autograd.grad(outputs, inputs, [*cotangents.values()], allow_unused=True)  # type: ignore[no-any-return]
+
+    def push_forward(
+        self,
+        function: Function,
+        arrays: list[torch.Tensor],
+        tangents: Mapping[int, torch.Tensor],
+        wanted: Sequence[int],
+    ) -> Sequence[torch.Tensor | None]:
+        partial = restricted(function, arrays, tangents, wanted)
+        primals = tuple(arrays[index] for index in tangents)
+        return torch.func.jvp(partial, primals, (*tangents.values(),))[1]  # type: ignore[no-any-return]
 
 
 DRIVER = TorchDriver()

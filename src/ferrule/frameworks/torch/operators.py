@@ -4,24 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import keyword
-import math
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Final
 
 import torch
 
-from ferrule.core.dtypes import DType
 from ferrule.core.errors import Code, DeviceError, ShapeError, SignatureError
 from ferrule.core.forking import fork_safe_lock
-from ferrule.frameworks.torch import autograd, batching, compat
+from ferrule.frameworks.torch import autograd, batching, compat, schema
 from ferrule.frameworks.torch.tensors import (
     BRIDGE,
     DISPATCH,
     ELEMENTS,
     FP4,
-    arranged,
     as_integers,
     check_arguments,
     check_storage,
@@ -29,16 +24,18 @@ from ferrule.frameworks.torch.tensors import (
     empty,
     is_sharded,
     stored_type,
+    tensors_in,
+    without_autocast,
 )
-from ferrule.kernels.dispatch import as_tuple, unwrap_single
+from ferrule.kernels.dispatch import unpack, unwrap_single
 from ferrule.kernels.kernel import Kernel
-from ferrule.signature.syntax import Array, Scalar, Signature
+from ferrule.signature.nesting import arrays_in, map_arrays
+from ferrule.signature.syntax import Array, Signature
 
 _LOCK: Final = fork_safe_lock()
 #: With the library that keeps it registered.
 _OPERATORS: Final[dict[Kernel, tuple[Any, Any]]] = {}
-# torch's own dtype type cannot name all of ours.
-_SCALAR_TYPES: Final = {"int": "SymInt", "dtype": "str"}
+_NO_SCOPE: Final = contextlib.nullcontext()
 #: Where a program may add a kernel of its own, as `register_kernel` and `register_autocast` do.
 _OPEN_KEYS: Final = (
     *("BackendSelect", "ADInplaceOrView", "Autograd"),
@@ -53,75 +50,49 @@ _OPEN_KEYS: Final = (
 OPEN_SLOTS: Final[dict[Kernel, frozenset[str]]] = {}
 
 
-def _default(parameter: Array | Scalar) -> str | None:
-    """The default as a schema spells it, if it can."""
-    if isinstance(parameter, Array):
-        return "None" if parameter.optional else None
-    value = parameter.default
-    if parameter.kind in ("str", "dtype") and value is not None:
-        return f'"{value}"' if re.fullmatch(r"[\w .-]*", str(value), re.ASCII) else None
-    # The dispatcher drops an argument that equals its default, and -0.0 equals 0.0.
-    if value is None or (parameter.kind == "float" and not 1e-300 < abs(value) < math.inf):
-        return None
-    return repr(value)
-
-
-def schema(signature: Signature) -> str:
-    """The operator returns the outputs alone: a compiler cannot take returned `mut` arrays."""
-    arguments: list[str] = []
-    trailing = True
-    for index, parameter in reversed(list(enumerate(signature.inputs))):
-        if isinstance(parameter, Array):
-            kind = f"Tensor(a{index}!)" if parameter.mut else "Tensor"
-            kind += "?" if parameter.optional else ""
-        else:
-            kind = _SCALAR_TYPES.get(parameter.kind, parameter.kind)
-        default = _default(parameter)
-        if (
-            trailing
-            and default is None
-            and isinstance(parameter, Scalar)
-            and parameter.default is not None
-        ):
-            kind, default = f"{kind}?", "None"
-        trailing = trailing and default is not None
-        is_reserved = keyword.iskeyword(parameter.name) or parameter.name == "self"
-        name = f"{parameter.name}_" if is_reserved else parameter.name
-        arguments.insert(0, f"{kind} {name}{f'={default}' if trailing else ''}")
-    return f"({', '.join(arguments)}) -> ({', '.join(['Tensor'] * len(signature.returned))})"
-
-
-def _outputs(kernel: Kernel, returned: Any) -> Any:
-    count = len(kernel.signature.mut_positions)
-    return unwrap_single(as_tuple(returned)[count:]) if count else returned
+def _result(kernel: Kernel, args: Sequence[Any], returned: Any) -> Any:
+    """The operator's result, from the kernel's."""
+    signature = kernel.signature
+    if signature.is_flat and not signature.mut_positions:
+        return returned
+    outputs = unpack(returned, len(signature.results))[len(signature.mut_positions) :]
+    return schema.to_result(kernel, args, outputs)
 
 
 def _run(kernel: Kernel, *args: Any) -> Any:
     # DLPack would pass off int4 and its kin as bytes.
-    for value in args:
-        if isinstance(value, torch.Tensor) and value.dtype not in ELEMENTS:
-            DISPATCH.bind(kernel, arranged(kernel, args))
-    returned = kernel._plan.call(BRIDGE, args, None)
+    for tensor in tensors_in(args):
+        if tensor.dtype not in ELEMENTS:
+            DISPATCH.bind(kernel, schema.from_arguments(kernel, args))
+    has_absent_list = not kernel.signature.is_flat and any(
+        type(value) is list and not value for value in args
+    )
+    returned = NotImplemented if has_absent_list else kernel._plan.call(BRIDGE, args, None)
     if returned is NotImplemented:
         check_arguments(kernel, args)
-        returned = DISPATCH.run(kernel, arranged(kernel, args))
-    return _outputs(kernel, returned)
+        returned = DISPATCH.run(kernel, schema.from_arguments(kernel, args))
+    return _result(kernel, args, returned)
+
+
+def _written(kernel: Kernel, values: Sequence[Any]) -> Iterator[tuple[Array, torch.Tensor]]:
+    signature = kernel.signature
+    for parameter, position in zip(signature.mutated, signature.mut_positions, strict=True):
+        for tensor in tensors_in(values[position : position + 1]):
+            yield parameter, tensor
 
 
 def _fake(kernel: Kernel, *args: Any) -> Any:
-    values = arranged(kernel, args)
+    values = schema.from_arguments(kernel, args)
     binding = DISPATCH.bind(kernel, values)
-    for parameter, position in zip(
-        kernel.signature.mutated, kernel.signature.mut_positions, strict=True
-    ):
-        if not parameter.strided and not values[position].is_contiguous():
+    for parameter, tensor in _written(kernel, values):
+        if not parameter.strided and not tensor.is_contiguous():
             _refuse_written(kernel, parameter.name, "contiguous, but it has other strides")
-    like = next(value for value in values if isinstance(value, torch.Tensor))
+    like = tensors_in(values)[0]
     device = describe(like).device
     if device is not None and device.type != "meta":
         kernel._choose(device, binding.types)
-    pairs = zip(kernel.signature.outputs, binding.outputs, strict=True)
-    return unwrap_single([empty(spec, like) for output, spec in pairs if not output.scratch])
+    outputs = map_arrays(lambda spec: empty(spec, like), binding.returned(kernel.signature))
+    return schema.to_result(kernel, args, outputs)
 
 
 def _refuse_written(kernel: Kernel, name: str, problem: str) -> None:
@@ -131,27 +102,28 @@ def _refuse_written(kernel: Kernel, name: str, problem: str) -> None:
 
 
 def _check_resolved(kernel: Kernel, values: Sequence[Any]) -> None:
-    for position in kernel.signature.mut_positions:
-        if values[position].is_conj() or values[position].is_neg():
-            name = kernel.signature.inputs[position].name
+    for parameter, tensor in _written(kernel, values):
+        if tensor.is_conj() or tensor.is_neg():
             advice = "call .resolve_conj().resolve_neg() first"
-            _refuse_written(kernel, name, f"resolved, but it is a lazy negation; {advice}")
+            _refuse_written(
+                kernel, parameter.name, f"resolved, but it is a lazy negation; {advice}"
+            )
 
 
 def _shard_or(kernel: Kernel, unsharded: Callable[..., Any], keys: Any, *args: Any) -> Any:
     """Takes DTensors before their own dispatch does, which knows no rule for the operator."""
     if keys.has(torch.DispatchKey.Negative) or keys.has(torch.DispatchKey.Conjugate):
         check_arguments(kernel, args)  # The dispatcher will copy them.
-    if not any(map(is_sharded, args)):
+    if not any(map(is_sharded, args if kernel.signature.is_flat else tensors_in(args))):
         return unsharded(keys, *args)
     from ferrule.frameworks.torch import sharding
 
-    return _outputs(kernel, sharding.call(kernel, arranged(kernel, args), None))
+    return _result(kernel, args, sharding.call(kernel, schema.from_arguments(kernel, args), None))
 
 
 def _note_writes(kernel: Kernel, operator: Any, keys: Any, *args: Any) -> Any:
     _check_resolved(kernel, args)
-    compat.increment_version([args[position] for position in kernel.signature.mut_positions])
+    compat.increment_version([tensor for _, tensor in _written(kernel, args)])
     return operator.redispatch(compat.keys_below(keys, torch.DispatchKey.ADInplaceOrView), *args)
 
 
@@ -170,7 +142,7 @@ def _define(kernel: Kernel) -> tuple[Any, Any]:
     # First, because torch.ops.NS.NAME takes the first overload whose schema fits.
     operator = _overload(kernel, library, "", run, fake)
     if _may_return_fp4(kernel.signature):
-        _overload(kernel, library, "bytes", _in_bytes(run), _in_bytes(fake))
+        _overload(kernel, library, "bytes", _in_bytes(kernel, run), _in_bytes(kernel, fake))
     spellings = (name, f"{name}.default")
     OPEN_SLOTS[kernel] = frozenset(
         f"{namespace}/{spelling}/{key}" for spelling in spellings for key in _OPEN_KEYS
@@ -182,7 +154,7 @@ def _define(kernel: Kernel) -> tuple[Any, Any]:
 def _overload(kernel: Kernel, library: Any, overload: str, run: Any, fake: Any) -> Any:
     namespace, _, packet = kernel._operator_name.partition("::")
     name = f"{packet}.{overload}" if overload else packet
-    library.define(name + schema(kernel.signature), tags=[torch.Tag.pt2_compliant_tag])
+    library.define(name + schema.schema(kernel.signature), tags=[torch.Tag.pt2_compliant_tag])
     operator = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
     library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(operator, fake, lib=library)
@@ -202,10 +174,12 @@ def _may_return_fp4(signature: Signature) -> bool:
     return any(output.dtype in (FP4, *variables) for output in signature.returned)
 
 
-def _in_bytes(function: Callable[..., Any]) -> Callable[..., Any]:
+def _in_bytes(kernel: Kernel, function: Callable[..., Any]) -> Callable[..., Any]:
     def in_bytes(*args: Any) -> Any:
-        outputs = as_tuple(function(*args))
-        return unwrap_single([as_integers(o) if ELEMENTS[o.dtype] is FP4 else o for o in outputs])
+        outputs = unpack(function(*args), len(kernel.signature.returned))
+        return unwrap_single(
+            map_arrays(lambda o: as_integers(o) if ELEMENTS[o.dtype] is FP4 else o, outputs)
+        )
 
     return in_bytes
 
@@ -219,12 +193,6 @@ def operator_for(kernel: Kernel) -> Any:
     return _OPERATORS[kernel][0]
 
 
-def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[None]:
-    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-        return torch.autocast(device.type, enabled=False)  # type: ignore[no-any-return]
-    return contextlib.nullcontext()
-
-
 def _operator_to_call(kernel: Kernel, values: Sequence[Any]) -> Any:
     """torch.export cannot save FP4, so it gets uint8 where that hides nothing from autograd.
 
@@ -233,8 +201,8 @@ def _operator_to_call(kernel: Kernel, values: Sequence[Any]) -> Any:
     operator = operator_for(kernel)
     if not torch.compiler.is_exporting() or kernel._vjp is not None:
         return operator
-    pairs = zip(kernel.signature.outputs, DISPATCH.bind(kernel, values).outputs, strict=True)
-    types = {spec.dtype for output, spec in pairs if not output.scratch}
+    specs = arrays_in(DISPATCH.bind(kernel, values).returned(kernel.signature))
+    types = {spec.dtype for spec in specs}
     if FP4 in types and any(stored_type(other).is_floating_point for other in types - {FP4}):
         return operator.overloadpacket.bytes
     return operator
@@ -243,37 +211,51 @@ def _operator_to_call(kernel: Kernel, values: Sequence[Any]) -> Any:
 def dispatch(kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """A call that autograd, a transform, a mode or a tensor subclass must see."""
     values, out = DISPATCH.arrange(kernel, args, kwargs)
-    arrays = [value for value in values if isinstance(value, torch.Tensor)]
-    if any(map(is_sharded, arrays)) or (out is not None and any(map(is_sharded, out))):
+    signature = kernel.signature
+    arrays, targets = tensors_in(values), tensors_in(out or ())
+    if any(map(is_sharded, arrays)) or any(map(is_sharded, targets)):
         from ferrule.frameworks.torch import sharding
 
         return sharding.call(kernel, values, out)
     # Fake tensors would report these in their own words, and the dispatcher not at all.
-    if out is not None or any(a.device != arrays[0].device or a.is_nested for a in arrays):
+    is_odd = out is not None or not signature.is_flat
+    if is_odd or any(a.device != arrays[0].device or a.is_nested for a in arrays):
         DISPATCH.bind(kernel, values, out)
     for array in arrays:
         if array.layout != torch.strided or array.dtype not in ELEMENTS:
             DISPATCH.bind(kernel, values)
         if array.is_conj() or array.is_neg():  # The dispatcher will copy it.
             check_arguments(kernel, values)
-    written = [values[position] for position in kernel.signature.mut_positions]
+    written = [values[position] for position in signature.mut_positions]
     _check_resolved(kernel, values)
-    for target in out or ():
-        check_storage(target, f"{kernel.signature.short_name}: out")
+    for target in targets:
+        check_storage(target, f"{signature.short_name}: out")
     if out is not None:
-        autograd.refuse_gradient(kernel, [*arrays, *out], "out=")
-    plain = [value.name if isinstance(value, DType) else value for value in values]
-    if arrays and out:
-        # As for torch's own operators, `out` fixes the types.
-        with _without_autocast(out[0].device):
-            returned = _operator_to_call(kernel, values)(*plain)
-    elif arrays:
-        returned = _operator_to_call(kernel, values)(*plain)
-    elif torch.compiler.is_compiling():
-        raise DeviceError(f"{kernel.signature.short_name}: a compiled call needs an array argument")
+        autograd.refuse_gradient(kernel, [*arrays, *targets], "out=")
+    if torch.compiler.is_compiling():
+        _require_compilable(signature, arrays)
+    outputs: Sequence[Any]
+    if not arrays:
+        fresh = out and map_arrays(lambda o: empty(describe(o), o), out)
+        outputs = unpack(DISPATCH.run(kernel, values, fresh), len(signature.results))[
+            len(written) :
+        ]
     else:
-        returned = DISPATCH.run(kernel, values, out and [empty(describe(o), o) for o in out])
-    outputs = as_tuple(returned)
-    for target, output in zip(out or (), outputs, strict=False):
+        # As for torch's own operators, `out` fixes the types.
+        with without_autocast(targets[0].device) if targets else _NO_SCOPE:
+            result = _operator_to_call(kernel, values)(*schema.to_arguments(kernel, values))
+        outputs = schema.from_result(kernel, values, result)
+    for target, output in zip(targets, tensors_in(outputs) if targets else (), strict=True):
         as_integers(target).copy_(as_integers(output))
     return unwrap_single([*written, *(out or outputs)])
+
+
+def _require_compilable(signature: Signature, arrays: Sequence[torch.Tensor]) -> None:
+    if not arrays:
+        raise DeviceError(f"{signature.short_name}: a compiled call needs an array argument")
+    for output in (p for p in signature.returned if p.is_list and signature.mutated):
+        raise SignatureError(
+            f"{signature.short_name}: torch compiles no operator that writes arguments and returns "
+            f"a list; make {output.name} a mut argument too",
+            code=Code.UNIMPLEMENTED,
+        )

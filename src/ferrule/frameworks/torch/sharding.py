@@ -14,8 +14,9 @@ from ferrule.frameworks.torch import autograd, compat
 from ferrule.frameworks.torch.failures import peer_failure
 from ferrule.frameworks.torch.gradients import straight_through
 from ferrule.frameworks.torch.tensors import DISPATCH, as_integers, replicated
-from ferrule.kernels.dispatch import as_tuple, unwrap_single
+from ferrule.kernels.dispatch import unpack, unwrap_single
 from ferrule.kernels.kernel import Kernel
+from ferrule.signature.nesting import Nesting, arrays_in
 from ferrule.signature.sharding import AxisMappings, ShardingRule, batch_rule
 
 #: For each axis of the mesh: the factor that it cuts and a placement that does so, or None.
@@ -212,13 +213,15 @@ def _guarded(label: str, step: Callable[..., Any], *args: Any) -> Any:
 def call(kernel: Kernel, values: list[Any], out: tuple[Any, ...] | None) -> Any:
     """A kernel call in which some tensor is a DTensor."""
     signature, label = kernel.signature, kernel.signature.short_name
-    positions = [i for i in kernel.signature.array_positions if values[i] is not None]
-    operands = [values[i] for i in positions]
-    rule = batch_rule(signature, positions, DISPATCH.bind(kernel, values, out))
-    targets = [*(values[i] for i in kernel.signature.mut_positions), *(out or ())]
+    inputs, binding = Nesting.of(signature.inputs, values), DISPATCH.bind(kernel, values, out)
+    positions, operands = inputs.positions, inputs.flatten(values)
+    rule = batch_rule(signature, positions, binding)
+    mutated = [values[i] for i in signature.mut_positions]
+    made = Nesting.of(signature.results, [*mutated, *binding.returned(signature)])
+    targets = arrays_in([*mutated, *(out or ())])
     _mesh_of(label, [*operands, *targets])
-    for position in positions:
-        _check_argument(label, signature.inputs[position].name, values[position])
+    for position, operand in zip(positions, operands, strict=True):
+        _check_argument(label, signature.inputs[position].name, operand)
     for target in targets:
         if not isinstance(target, DTensor) or any(p.is_partial() for p in target.placements):
             raise DeviceError(
@@ -231,12 +234,9 @@ def call(kernel: Kernel, values: list[Any], out: tuple[Any, ...] | None) -> Any:
         autograd.refuse_gradient(kernel, [*operands, *targets], "out=" if out else "mut arguments")
 
     def on_shards(*shards: Any) -> Sequence[Any]:
-        local = list(values)
-        for position, shard in zip(positions, shards, strict=True):
-            local[position] = shard
-        return as_tuple(kernel(*local))
+        return made.flatten(unpack(kernel(*inputs.nest(shards, values)), len(signature.results)))
 
-    written = [positions.index(i) for i in kernel.signature.mut_positions]
+    written = [i for i, position in enumerate(positions) if position in signature.mut_positions]
     results = run_on_shards(label, rule, on_shards, operands, written)
     for index, target in enumerate(targets):
         if index >= len(written) or target.placements != results[index].placements:
@@ -244,7 +244,7 @@ def call(kernel: Kernel, values: list[Any], out: tuple[Any, ...] | None) -> Any:
             as_integers(target.to_local()).copy_(as_integers(source.to_local()))
         results[index] = target
     compat.increment_version(targets)
-    return unwrap_single(results)
+    return unwrap_single(made.nest(results))
 
 
 def _check_argument(label: str, name: str, tensor: torch.Tensor) -> None:

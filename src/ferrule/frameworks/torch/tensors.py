@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterable, Sequence
 from typing import Any, Final
 
 import numpy as np
@@ -72,18 +73,28 @@ def check_storage(tensor: torch.Tensor, what: str) -> None:
         )
 
 
+def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
+    """Those among a call's arguments, and in its lists."""
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += tensors_in(value)
+    return found
+
+
 def check_arguments(kernel: Kernel, values: Sequence[Any]) -> None:
     """`check_storage` for each tensor of a call."""
     for parameter, value in zip(kernel.signature.inputs, values, strict=False):
-        if isinstance(value, torch.Tensor):
-            check_storage(value, f"{kernel.signature.short_name}: {parameter.name}")
+        for tensor in tensors_in([value]):
+            check_storage(tensor, f"{kernel.signature.short_name}: {parameter.name}")
 
 
-def arranged(kernel: Kernel, args: Sequence[Any]) -> list[Any]:
-    """One value per argument from an operator's arguments, where None stands for the default."""
-    pairs = zip(kernel.signature.inputs, args, strict=False)
-    given = {parameter.name: value for parameter, value in pairs if value is not None}
-    return DISPATCH.arrange(kernel, (), given)[0]
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)  # type: ignore[no-any-return]
+    return contextlib.nullcontext()
 
 
 def as_integers(tensor: torch.Tensor) -> torch.Tensor:
@@ -99,8 +110,10 @@ def empty(spec: ArraySpec, like: torch.Tensor) -> torch.Tensor:
     return like.new_empty(stored_shape(spec.shape, spec.dtype), dtype=stored_type(spec.dtype))
 
 
-def zeros_like(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.zeros_like(as_integers(tensor)).view(tensor.dtype)
+def zeros(shape: Sequence[Any], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    if dtype.itemsize > 1:
+        return torch.zeros(shape, dtype=dtype, device=device)
+    return torch.zeros(shape, dtype=torch.uint8, device=device).view(dtype)
 
 
 _PLACES: Final[dict[tuple[int, int], torch.device]] = {}

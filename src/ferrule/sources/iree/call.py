@@ -28,7 +28,7 @@ class IreeCall:
         self._entry = entry
         self._label = signature.short_name
         self._declared = (*signature.inputs, *signature.outputs)
-        self._targets = [self._declared.index(p) for p in (*signature.mutated, *signature.returned)]
+        self._targets = [self._declared.index(p) for p in signature.results]
         self._input_count = len(signature.inputs)
         plain = sum(slot.storage_of is None for slot in entry.arguments)
         if (plain, len(entry.results)) != (len(signature.inputs), len(self._targets)):
@@ -61,7 +61,7 @@ class IreeCall:
                     f"{self._label}: dtype of {declared.name} is expected to be {slot.dtype}, "
                     f"but got {element}"
                 )
-        if not fits or (isinstance(declared, Array) and declared.optional):
+        if not fits or not declared.is_plain:
             raise SignatureError(
                 f"{self._label}: `{declared}` does not fit IREE's {self._entry.declaration}"
             )

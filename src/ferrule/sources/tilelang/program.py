@@ -95,7 +95,7 @@ def _kept_axes(
     """Checks that a parameter fits its declaration. Leading axes may fold into one."""
     subject = f"{signature.short_name}: the TileLang program"
     misfit = SignatureError(f"{subject} takes `{own}`, which does not fit `{declared}`")
-    if (own.dims is None) != isinstance(declared, Scalar):
+    if (own.dims is None) != isinstance(declared, Scalar) or not declared.is_plain:
         raise misfit
     if own.dims is None or isinstance(declared, Scalar):
         return -1
@@ -108,7 +108,7 @@ def _kept_axes(
     if own.written and not declared.mut and declared in signature.inputs:
         raise SignatureError(f"{subject} writes to {declared.name}, which is not declared mut")
     folds = declared.group is not None
-    if len(own.dims) != len(declared.dims) + folds or declared.optional:
+    if len(own.dims) != len(declared.dims) + folds:
         raise misfit
     if (declared.strided and (folds or not own.strided)) or declared.group_at:
         raise misfit

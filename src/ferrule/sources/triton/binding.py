@@ -6,7 +6,7 @@ import inspect
 import struct
 from collections.abc import Callable, Mapping
 from ctypes import string_at
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ferrule.core.dtypes import DType, dtype
@@ -56,6 +56,10 @@ def _fixed(name: str, value: Any) -> Parameter:
     return Parameter(name, "constexpr", decode=lambda *_: value)
 
 
+def _absent(position: int) -> Program:
+    return apply("equal", (("present", position, 0),), constant(0))
+
+
 def _dtype_from_bits(bits: int) -> Any:
     return triton_compiler.language_type(dtype(struct.unpack("<BBH4x", struct.pack("<q", bits))))
 
@@ -95,7 +99,16 @@ class Binder:
         if isinstance(argument, Array):
             return self._pointer(declared, position, argument)
         if isinstance(argument, Scalar):
-            return self._scalar(declared, position, argument)
+            if argument.kind == "tuple":
+                raise SignatureError(
+                    f"{source} is a tuple; give {name} an item, such as {source}[0]"
+                )
+            bound = self._scalar(declared, position, argument)
+            return (
+                replace(bound, replaced_if=_absent(position), substitute=None)
+                if argument.optional
+                else bound
+            )
         if name in self._values and source == CAPABILITY:
             return Parameter(name, "constexpr", decode=lambda _, capability: capability)
         try:
@@ -126,13 +139,12 @@ class Binder:
                 return _fixed(declared.name, None)
             raw = self._raw_bytes and element.bits == 8
             kind = "*u8" if raw else "*" + triton_compiler.type_name(element)
-        absent = apply("equal", (("present", position, 0),), constant(0))
         return Parameter(
             declared.name,
             kind,
             (("pointer", position, 0),),
             alignment_matters=_specializes(declared),
-            replaced_if=absent if array.optional else (),
+            replaced_if=_absent(position) if array.optional else (),
         )
 
     def _scalar(self, declared: Any, position: int, scalar: Scalar) -> Parameter:

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
-import ast
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from ferrule.core.errors import SignatureError
 from ferrule.cuda.launching import Program
+from ferrule.signature.expressions import SIZE, Dim, Expression, names_in, substitute
+from ferrule.signature.reader import parse_expression
 from ferrule.signature.syntax import Array, Scalar, Signature
 
-_OPERATORS = {
-    ast.Add: "add",
-    ast.Sub: "subtract",
-    ast.Mult: "multiply",
-    ast.FloorDiv: "divide",
-    ast.Mod: "modulo",
+_OPERATIONS = {
+    "+": "add",
+    "-": "subtract",
+    "*": "multiply",
+    "/": "divide_exactly",
+    "//": "divide",
+    "%": "modulo",
+    "min": "minimum",
+    "max": "maximum",
 }
+_MEASURE = re.compile(r"(\w+)\.(?:(size|rows)|(shape|stride)(?:(?<=shape)|s)\[(-?[0-8])\])")
 _ALLOWED = (
-    "integers, dims, int arguments, + - * // %, cdiv, align, min, max, next_power_of_2, "
+    "integers, dims, int arguments, + - * / // %, cdiv, align, min, max, next_power_of_2, "
     "and an array's .size, .rows, .shape[i] and .strides[i]"
 )
 
@@ -41,15 +47,6 @@ def _cdiv(left: Program, right: Program) -> Program:
     return apply("divide", apply("add", left, apply("subtract", right, constant(1))), right)
 
 
-_FUNCTIONS: dict[tuple[str, int], Any] = {
-    ("cdiv", 2): _cdiv,
-    ("align", 2): lambda left, right: apply("multiply", _cdiv(left, right), right),
-    ("min", 2): lambda left, right: apply("minimum", left, right),
-    ("max", 2): lambda left, right: apply("maximum", left, right),
-    ("next_power_of_2", 1): lambda value: apply("next_power_of_2", value),
-}
-
-
 class Scope:
     """The names of a signature, and on top of them a launch's `values`."""
 
@@ -67,36 +64,29 @@ class Scope:
         if isinstance(source, int):
             return constant(int(source))
         try:
-            tree = ast.parse(source.strip(), mode="eval").body if isinstance(source, str) else None
-        except SyntaxError:
-            tree = None
-        if tree is None:
-            raise SignatureError(f"{source!r} is no integer expression; use {_ALLOWED}")
-        return self._translate(tree, hidden)
+            dim = parse_expression(source if isinstance(source, str) else "")
+        except SignatureError:
+            raise SignatureError(f"{source!r} is no integer expression; use {_ALLOWED}") from None
+        return self._translate(dim, hidden)
 
-    def _translate(self, node: ast.expr, hidden: frozenset[str]) -> Program:
-        match node:
-            case ast.Constant(int(value)):
-                return constant(value)
-            case ast.Name(name) if name in self._values and name not in hidden:
-                return self.integer(self._values[name], hidden | {name})
-            case ast.Name(name):
-                return self._name(name)
-            case ast.UnaryOp(ast.USub(), operand):
-                return apply("subtract", constant(0), self._translate(operand, hidden))
-            case ast.BinOp(left, operator, right) if type(operator) in _OPERATORS:
-                operands = (self._translate(side, hidden) for side in (left, right))
-                return apply(_OPERATORS[type(operator)], *operands)
-            case ast.Call(ast.Name(name), args, []) if (name, len(args)) in _FUNCTIONS:
-                operands = (self._translate(arg, hidden) for arg in args)
-                program: Program = _FUNCTIONS[name, len(args)](*operands)
-                return program
-            case ast.Attribute(ast.Name(name), "size" | "rows" as measure):
-                return ((measure, self._array(name), 0),)
-            case ast.Subscript(ast.Attribute(ast.Name(name), "shape" | "strides" as what), axis):
-                if (text := ast.unparse(axis)).removeprefix("-") in tuple("012345678"):
-                    return ((what.removesuffix("s"), self._array(name), int(text)),)
-        raise SignatureError(f"cannot compute {ast.unparse(node)!r}; use {_ALLOWED}")
+    def _translate(self, dim: Dim, hidden: frozenset[str]) -> Program:
+        if isinstance(dim, Expression):
+            left, right = (self._translate(side, hidden) for side in (dim.left, dim.right))
+            if dim.operator in _OPERATIONS:
+                return apply(_OPERATIONS[dim.operator], left, right)
+            if dim.operator == "next_power_of_2":
+                return apply(dim.operator, left)
+            blocks = _cdiv(left, right)
+            return blocks if dim.operator == "cdiv" else apply("multiply", blocks, right)
+        if isinstance(dim, int):
+            return constant(dim)
+        if dim in self._values and dim not in hidden:
+            return self.integer(self._values[dim], hidden | {dim})
+        if "." not in dim:
+            return self._name(dim, hidden)
+        if not (found := _MEASURE.fullmatch(dim)):
+            raise SignatureError(f"cannot compute {dim!r}; use {_ALLOWED}")
+        return ((found[2] or found[3], self._array(found[1]), int(found[4] or 0)),)
 
     def _array(self, name: str) -> int:
         position, declared = self.arguments.get(name, (0, None))
@@ -104,26 +94,52 @@ class Scope:
             raise SignatureError(f"{name} is no array of {self._signature.name}")
         return position
 
-    def _name(self, name: str) -> Program:
-        position, declared = self.arguments.get(name, (0, None))
-        if isinstance(declared, Scalar) and declared.kind in ("int", "bool"):
-            return (("integer", position, 0),)
-        if declared is not None:
+    def _name(self, name: str, hidden: frozenset[str]) -> Program:
+        position, declared = self.arguments.get(name.partition("[")[0], (0, None))
+        if isinstance(declared, Scalar) and declared.kind == "tuple" and name in declared.dim_names:
+            return (("item", position, declared.dim_names.index(name)),)
+        is_integer = isinstance(declared, Scalar) and declared.kind in ("int", "bool")
+        if declared is not None and not (is_integer and declared.name == name):
             raise SignatureError(f"{name} is no integer")
-        program: Program = ()
-        for position, array in self.arguments.values():
-            if isinstance(array, Array) and name in array.dims:
-                axis = array.dims.index(name)
-                if array.group is not None and axis >= array.group_at:
-                    axis -= len(array.dims)
-                read = (("shape", position, axis),)
-                if not array.optional:
-                    return read
-                # An absent array reads as 0, so this finds whichever is there.
-                program = apply("maximum", program, read) if program else read
+        if declared is not None and not declared.optional:
+            return (("integer", position, 0),)
+        # What is absent reads as 0, so the largest is that of whatever is there.
+        program: Program = (("integer", position, 0),) if declared else ()
+        for array, size in self._sizes(name, hidden):
+            # In a signature's expression, no name means one of the launch's values.
+            read = self._translate(size, hidden | self._values.keys() | {f"<{name}>"})
+            if not array.optional:
+                return read
+            if isinstance(size, Expression):
+                read = apply("multiply", read, (("present", self._array(array.name), 0),))
+            program = apply("maximum", program, read) if program else read
         if not program:
             raise SignatureError(
                 f"{name} is not an argument, output, dim or type variable of "
                 f"{self._signature.name}, and values= does not give it"
             )
         return program
+
+    def _sizes(self, name: str, hidden: frozenset[str]) -> list[tuple[Array, Dim]]:
+        """How to read the dim from each array that has it. `hidden` has <n> while n is read."""
+
+        def axis(array: Array, index: int) -> str:
+            is_behind = array.group is not None and index >= array.group_at
+            return f"{array.name}.shape[{index - len(array.dims) * is_behind}]"
+
+        signature = self._signature
+        arrays = [a for a in (*signature.arrays, *signature.outputs) if name in a.dims]
+        found: list[tuple[Array, Dim]] = [(a, axis(a, a.dims.index(name))) for a in arrays]
+        for position, index, solved, value in signature.solutions:
+            array = signature.inputs[position]
+            is_circular = any(f"<{other}>" in hidden for other in names_in(value))
+            if solved == name and isinstance(array, Array) and not is_circular:
+                found.append((array, _floored(substitute(value, {SIZE: axis(array, index)}))))
+        return found
+
+
+def _floored(dim: Dim) -> Dim:
+    """A solution divides exactly, unless its array is absent."""
+    if not isinstance(dim, Expression):
+        return dim
+    return Expression("//" if dim.operator == "/" else dim.operator, *map(_floored, dim[1:]))

@@ -62,10 +62,10 @@ class BoundLaunch:
         for parameter in self._parameters:
             name = parameter.name
             found = {aspect: next(key_values) for aspect in parameter.key_programs}
-            if parameter.decode:
-                wanted.constants[name] = parameter.decode(found.get("value", 0), capability)
-            elif found.get("replaced"):
+            if found.get("replaced"):
                 wanted.constants[name] = parameter.substitute
+            elif parameter.decode:
+                wanted.constants[name] = parameter.decode(found.get("value", 0), capability)
             else:
                 program += parameter.program
                 if found.get("aligned"):
@@ -86,6 +86,8 @@ class TritonImplementation:
     def specialize(self, signature: Signature, types: Mapping[str, DType], device: Device) -> Any:
         if device.type != "cuda":
             raise DeviceError(f"{signature.short_name}: a Triton kernel cannot run on {device}")
+        if any(array.is_list for array in signature.arrays):
+            raise SignatureError(f"{signature.short_name}: a Triton kernel cannot take a list")
         clears = [_clear(signature, name) for name in self.zero]
         bound = [BoundLaunch(launch, signature, types) for launch in self.launches]
 
