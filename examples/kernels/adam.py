@@ -8,12 +8,11 @@ SOURCE = """
 #include <cmath>
 using Written = std::vector<ferrule::View<float>>;
 
-ferrule::Status adam(Written ps, std::vector<ferrule::View<const float>> gs, Written ms, Written vs,
-                     int64_t step, double rate, double beta1, double beta2, double eps,
-                     double decay) {
+void adam(Written ps, std::vector<ferrule::View<const float>> gs, Written ms, Written vs,
+          int64_t step, double rate, double beta1, double beta2, double eps, double decay) {
   const float b1 = beta1, b2 = beta2, rest1 = 1 - beta1, rest2 = 1 - beta2, kept = 1 - rate * decay;
   const float size = rate / (1 - std::pow(beta1, step)), bias = 1 - std::pow(beta2, step);
-  return ferrule::parallel_for(ps.size(), 8, [&](int64_t begin, int64_t end) {
+  ferrule::parallel_for(ps.size(), 8, [&](int64_t begin, int64_t end) {
     for (int64_t t = begin; t < end; ++t) {
       float *p = ps[t].data(), *m = ms[t].data(), *v = vs[t].data();
       const float* g = gs[t].data();

@@ -25,12 +25,13 @@ ferrule::Status each_query(In q, In k, Cuts cuts, std::optional<int64_t> window,
   if (*first != 0 || *last != q.dim(0) || !std::is_sorted(first, last + 1)) {
     return FERRULE_ERROR(kInvalidArgument, "cuts must rise from 0 to ", q.dim(0));
   }
-  return ferrule::parallel_for(cuts.size() - 1, 1, [&](int64_t begin, int64_t end) {
+  ferrule::parallel_for(cuts.size() - 1, 1, [&](int64_t begin, int64_t end) {
     for (int64_t s = begin; s < end; ++s)
       for (int64_t t = cuts[s]; t < cuts[s + 1]; ++t)
         for (int64_t h = 0; h < q.dim(1); ++h)
           body(t, h, h / (q.dim(1) / k.dim(1)), std::max<int64_t>(cuts[s], t - window.value_or(t)));
   });
+  return {};
 }
 
 ferrule::Status forward(In q, In k, In v, Cuts cuts, std::optional<float> given_scale,

@@ -144,6 +144,33 @@ def taking(grid=1, **values):
     return samples.declare(signature, samples.takes, grid=grid, values={"c": 0, **values})
 
 
+def test_a_launch_reads_solved_dims_tuples_and_optional_scalars(driver):
+    kernel = samples.declare(
+        "(x: float32[2 * k + 1, k + n], w: float32[j + 1]?, pad: int[2], b: float?) -> ()",
+        samples.takes,
+        grid=("k", "n / 7", "max(j, 1, -pad[0])"),
+        values={"a": "pad[1]", "c": "j"},
+    )
+    x = put(VALUES, SM_90)
+
+    kernel(x, x[0, :5], (-2, 9), 0.5)
+    kernel(x, None, (-2, 8))
+
+    first, second = driver.launches
+    assert (first.grid, second.grid) == ((1, 57, 4), (1, 57, 2))
+    assert (first.parameters[1], first.parameters[3], second.parameters[1:3]) == (9, 4, [8, 0])
+    assert driver.compiled[-1][0].constants == {"b": None}
+    with pytest.raises(ferrule.Error, match="leaves a remainder"):
+        kernel(x[:, 1:], None, (0, 0))
+
+
+def test_a_list_is_refused_by_name(driver):
+    kernel = samples.declare("(x: list[int32[n]]) -> (total: int32[1])", samples.count, grid=1)
+
+    with pytest.raises(ferrule.SignatureError, match="cannot take a list"):
+        kernel([put(np.int32([1]), SM_90)])
+
+
 def test_scalars_have_the_width_of_their_annotation(driver):
     x = put(VALUES, SM_90)
     taking(("m", 2, "n // 100"), c="align(n, 128) - a % 5 + min(x.rows, -a // 2)")(x, -7, 0.1)

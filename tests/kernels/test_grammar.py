@@ -83,7 +83,7 @@ QUICK = settings(max_examples=300, derandomize=True, deadline=None, database=Non
 def computed(text, *numbers):
     try:
         return eval(text, {**ORACLE, **dict(zip("abc", map(Number, numbers), strict=True))})
-    except AssertionError:
+    except (AssertionError, ZeroDivisionError):
         return None
 
 

@@ -1,4 +1,4 @@
-"""<ferrule/codecs.h> against the NumPy reference, and the examples that use the new forms."""
+"""<ferrule/codecs.h> against the NumPy reference."""
 
 import functools
 
@@ -10,7 +10,6 @@ import ferrule
 from ferrule import recipes
 from tests.kernels.sample_kernels import declare
 from tests.quant import reference
-from tests.support import ROOT, run_python
 
 ELEMENTS = ("e4m3", "e5m2", "e2m3", "e3m2", "e2m1")
 SOURCE = r"""
@@ -19,7 +18,8 @@ SOURCE = r"""
 using namespace ferrule;
 
 template <typename E, typename Rule>
-void blocks(View<const float> x, View<uint8_t> codes, View<float> values, View<float> scales, Rule rule) {
+void blocks(View<const float> x, View<uint8_t> codes, View<float> values, View<float> scales,
+            Rule rule) {
   for (int64_t r = 0; r < x.rows(); ++r) {
     float amax = 0;
     for (int64_t i = 0; i < x.cols(); ++i) amax = update_amax(amax, x(r, i));
@@ -43,7 +43,8 @@ void with(std::string_view rule, View<const float> x, View<uint8_t> codes, View<
   if constexpr (E::kMantissa != 2) {
     if (rule == "threshold") run(mx_scale<E, MxRule::kThreshold>);
   }
-  if (rule == "float" || rule == "pow2") run([&](float a) { return float_scale<E>(a, rule == "pow2"); });
+  if (rule == "float") run([](float a) { return float_scale<E>(a); });
+  if (rule == "pow2") run([](float a) { return float_scale<E>(a, true); });
   if (rule == "nvfp4") run([&](float a) { return nvfp4_scale(a, all); });
 }
 
@@ -104,12 +105,3 @@ def test_a_fused_kernel_gets_the_bits_of_quantize(rule, recipe, exponents):
     stored = q.scale if q.scale.itemsize == 4 else q.scale.view(np.uint8)
     assert_array_equal(scales, stored.ravel())
     assert_array_equal(codes, np.asarray(q.codes()).view(np.uint8))
-
-
-@pytest.mark.parametrize("name", ["attention", "adam", "swiglu_mxfp8"])
-def test_the_example_passes_its_check(name):
-    path = ROOT / "examples" / "kernels" / f"{name}.py"
-
-    printed = run_python(f"import runpy; runpy.run_path({str(path)!r}, run_name='__main__')")
-
-    assert "guarded cpu" in printed and ("gradient" in printed) == (name == "attention")

@@ -36,7 +36,7 @@ FRAMEWORKS: Final = {
     "jax": Framework(
         "jax",
         "jax",
-        ("jax.Array", "jax.Tracer", "jaxlib.ArrayImpl", "flax.Variable"),
+        ("jax.Array", "jax.Tracer", "jaxlib.ArrayImpl", "jax.PRNGKeyArray", "flax.Variable"),
         (*_COMMON, "collectives", "pytrees"),
     ),
     "paddle": Framework(

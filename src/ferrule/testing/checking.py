@@ -220,7 +220,7 @@ class _Checker:
         first, answer = group[0]
         if not self._holds(driver, first):
             return
-        for case, expected in group:
+        for case, expected in (pair for pair in group if self._holds(driver, pair[0])):
             self._run(driver, driver.name, case, _as_function(self._kernel, case), expected)
         if self._compiled and driver.compiler:
             function = driver.compile(_as_function(self._kernel, first))

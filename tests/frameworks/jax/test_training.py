@@ -39,7 +39,8 @@ SECOND = {
     "reverse twice": lambda f: jax.jacrev(jax.jacrev(f)),
     "reverse over forward": lambda f: jax.jacrev(jax.jacfwd(f)),
     "of remat": lambda f: jax.hessian(jax.checkpoint(f)),
-    "of scan": lambda f: jax.hessian(lambda x: jax.lax.map(f, x[None]).sum()),
+    "of scan": lambda f: jax.jacrev(jax.grad(lambda x: jax.lax.map(f, x[None]).sum())),
+    "forward scan": lambda f: jax.jacfwd(jax.jacfwd(lambda x: jax.lax.map(f, x[None]).sum())),
     "of vmap": lambda f: jax.hessian(lambda x: jax.vmap(f)(x[None]).sum()),
 }
 

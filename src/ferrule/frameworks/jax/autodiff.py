@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
+from jax.tree_util import Partial
 
 from ferrule.frameworks.jax.arrays import DISPATCH
 from ferrule.frameworks.jax.custom_call import Call
@@ -25,17 +26,27 @@ Function = Callable[..., tuple[Any, ...]]
 
 def differentiable(call: Call, function: Function) -> Function:
     """`function`, with the kernel's rules, or with an error for whoever needs one that it lacks."""
-    wrapper: Any = jax.custom_jvp(lambda *operands: function(*operands))
+    # The gradient of `scan` drops a `custom_jvp`. A second one then finds this `custom_vjp` inside.
+    reverse: Any = jax.custom_vjp(lambda *operands: function(*operands))
+    both: Any = jax.custom_jvp(lambda *operands: reverse(*operands))
 
     def jvp(operands: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
         # Through the wrapper, so that a second derivative finds the rules again.
-        results = wrapper(*operands)
+        results = both(*operands)
         moving = {i: t for i, t in enumerate(tangents) if _is_moving(t)}
-        found = _Linearized(call, operands, results, [*moving]).tangents([*moving.values()])
-        return results, tuple(found)
+        rules = _Linearized(call, operands, results, [*moving])
+        return results, rules.tangents(rules.residuals(operands, results), [*moving.values()])
 
-    wrapper.defjvp(jvp, symbolic_zeros=True)
-    return wrapper  # type: ignore[no-any-return]
+    def forward(*primals: Any) -> tuple[Any, Any]:
+        operands = [primal.value for primal in primals]
+        results = both(*operands)
+        moving = [i for i, p in enumerate(primals) if p.perturbed and _is_inexact(p.value)]
+        rules = _Linearized(call, operands, results, moving)
+        return results, Partial(rules.gradients, rules.residuals(operands, results))
+
+    both.defjvp(jvp, symbolic_zeros=True)
+    reverse.defvjp(forward, lambda gradients, given: gradients(given), symbolic_zeros=True)
+    return both  # type: ignore[no-any-return]
 
 
 def without_derivative(array: Any, label: str, name: str) -> Any:
@@ -71,18 +82,27 @@ class _Linearized:
         #: The results that have a derivative.
         self._live = [i for i, result in enumerate(results) if _is_inexact(result)]
         self._needed = self._call.needed_by(self._vjp, self._jvp)
-        self._residuals = [*itertools.compress((*operands, *results), self._needed)]
 
-    def tangents(self, given: Sequence[Any]) -> list[Any]:
+    def residuals(self, operands: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+        return [*itertools.compress((*operands, *results), self._needed)]
+
+    def gradients(self, residuals: Sequence[Any], cotangents: Sequence[Any]) -> tuple[Any, ...]:
+        given = [cotangents[i] if _is_moving(cotangents[i]) else None for i in self._live]
+        is_zero = all(cotangent is None for cotangent in given)
+        found = dict(
+            zip(self._moving, [] if is_zero else self._transpose(residuals, given), strict=False)
+        )
+        return tuple(map(found.get, range(self._count)))
+
+    def tangents(self, residuals: Sequence[Any], given: Sequence[Any]) -> tuple[Any, ...]:
         kernel, types = self._call.kernel, self._types[self._count :]
-        residuals = vars(self).pop("_residuals")
         found = {}
         if given and self._live:
             forward = self._forward if self._jvp else kernel._no_tangent()
             live = [types[i] for i in self._live]
             rules = LinearMap(kernel.name, forward, self._transpose, live)
             found = dict(zip(self._live, rules(residuals, given), strict=True))
-        return [found.get(i, SymbolicZero(aval)) for i, aval in enumerate(types)]
+        return tuple(found.get(i, SymbolicZero(aval)) for i, aval in enumerate(types))
 
     def _arrays(self, residuals: Sequence[Any]) -> list[Any]:
         # Constants come back as NumPy arrays.

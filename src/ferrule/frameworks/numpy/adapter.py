@@ -26,6 +26,10 @@ class NumpyAdapter(Adapter):
     name = "numpy"
 
     def call(self, kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not kernel._signature.starts_with_array:  # Or else the kernel has tried this.
+            result = kernel._plan.call(NUMPY_BRIDGE, args, kwargs)
+            if result is not NotImplemented:
+                return result
         values, out = DISPATCH.arrange(kernel, args, kwargs)
         result = kernel._plan.call(NUMPY_BRIDGE, tuple(values), {"out": out})
         if result is not NotImplemented:

@@ -49,9 +49,6 @@ torch.library.register_vmap(
 class AuxTangent(torch.Tensor):  # type: ignore[misc]
     """The tangent of an `aux` output. Any operator that reads it raises."""
 
-    #: What attaching it to its output takes.
-    _HARMLESS: Final = ("detach", "alias", "_has_same_storage_numel")
-
     @staticmethod
     def __new__(cls, like: torch.Tensor, label: str, output: str) -> Any:
         made = torch.Tensor._make_wrapper_subclass(
@@ -70,8 +67,11 @@ class AuxTangent(torch.Tensor):  # type: ignore[misc]
         leaves = torch.utils._pytree.tree_leaves((args, kwargs))
         own = next(leaf for leaf in leaves if isinstance(leaf, cls))
         name = op.overloadpacket.__name__
-        if name not in cls._HARMLESS:
-            raise through_aux(*own.origin)
-        return True if name == "_has_same_storage_numel" else cls(own, *own.origin)
+        # These are what attaching it to its output takes.
+        if name in ("is_same_size", "_has_same_storage_numel"):
+            return args[0].shape == args[1].shape
+        if name in ("detach", "alias"):
+            return cls(own, *own.origin)
+        raise through_aux(*own.origin)
 
     __torch_function__ = torch._C._disabled_torch_function_impl
