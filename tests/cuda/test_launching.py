@@ -202,7 +202,7 @@ def test_a_launch_out_of_range_never_reaches_the_driver(driver, launch, a, probl
     [
         ({"grid": lambda meta: 1}, "a grid is one to three"),
         ({"grid": "k"}, "k is not an argument, output, dim"),
-        ({"grid": "n / 2"}, "cannot compute 'n / 2'"),
+        ({"grid": "x.bytes"}, "cannot compute 'x.bytes'"),
         ({"grid": "b"}, "b is no integer"),
         ({"e": 1}, "takes has no parameter e"),
         ({"a": "x"}, "x is an array, but a is no pointer"),

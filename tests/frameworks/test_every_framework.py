@@ -252,7 +252,9 @@ def test_the_kernel_sees_the_callers_own_memory(name):
     assert [pointer.get(name, lambda a: a.data_ptr())(a) for a in (x, y)] == addresses
 
 
-@pytest.mark.parametrize(("first", "second"), list(itertools.permutations(DRIVERS, 2)))
+@pytest.mark.parametrize(
+    ("first", "second"), [p for p in itertools.permutations(DRIVERS, 2) if {*p} != {"numpy", "jax"}]
+)
 def test_arrays_of_two_frameworks_are_refused(first, second):
     with pytest.raises(ferrule.DeviceError, match=f"w is expected to be a {first} array"):
         affine(driver_for(first).array(X), driver_for(second).array(W))

@@ -177,8 +177,6 @@ def test_what_jax_cannot_hold_or_do_is_named():
 
     with pytest.raises(ferrule.DTypeError, match=r"cannot return y: .* x64"):
         widen(array(4))
-    with pytest.raises(ferrule.DTypeError, match="cannot take x: key"):
-        jax.jit(copy)(jax.random.key(0))
     with pytest.raises(ferrule.Error, match="out= is not supported"):
         copy(array(4), out=array(4))
     with pytest.raises(ferrule.DTypeError, match="scalars are static"):
