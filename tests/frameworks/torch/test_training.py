@@ -1,5 +1,6 @@
 """`saves`, forward mode, autocast and the new forms, under torch's own tools."""
 
+import numpy as np
 import pytest
 
 import ferrule
@@ -180,3 +181,26 @@ def test_a_written_list_bumps_each_version():
     assert a._version == b._version == 1
     with pytest.raises(ferrule.Error, match="has no gradient"):
         step_([a, b.requires_grad_()], [a + 1, b.detach() + 1])
+
+
+@pytest.mark.parametrize("mode", ["jvp", "dual", "hessian"])
+def test_compiled_forward_mode_keeps_the_kernels_tangent(mode):
+    forward_ad, x = torch.autograd.forward_ad, torch.tensor([1.0, 2.0])
+    product = declare("(a: T[...], b: T[...]) -> (y: T[...])", lambda a, b, y: np.multiply(a, b, y))
+    product.vjp(lambda ab, _, dy: (product(dy[0], ab[1]), product(dy[0], ab[0])))
+    product.jvp(lambda ab, _, dab: dab[0] * ab[1] + ab[0] * dab[1])
+
+    def f(x):
+        return product(x, x) + x * x
+
+    def dual(x):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(f(forward_ad.make_dual(x, x))).tangent
+
+    function, expected = {
+        "jvp": (lambda x: torch.func.jvp(f, (x,), (x,))[1], [4, 16]),
+        "dual": (dual, [4, 16]),
+        "hessian": (torch.func.hessian(lambda x: f(x).sum()), [[4, 0], [0, 4]]),
+    }[mode]
+
+    assert compiled(function)(x).tolist() == expected

@@ -32,7 +32,7 @@ def _needs_gradient(tensors: Sequence[Tensor]) -> bool:
     if torch.is_grad_enabled() and compat.any_requires_grad(*tensors):
         return True
     return compat.forward_mode_is_active() and any(
-        forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
+        forward_ad.unpack_dual(tensor, level=0).tangent is not None for tensor in tensors
     )
 
 
@@ -106,7 +106,8 @@ def _tangents(context: Any, tangents: Sequence[Tensor | None]) -> list[Tensor | 
     # torch turns forward mode off here, which would give zeros for a second derivative.
     with compat.outer_forward_mode(), _scope(context):
         saved = [
-            t if t is None else forward_ad.unpack_dual(t).primal for t in context.saved_tensors
+            t if t is None else forward_ad.unpack_dual(t, level=0).primal
+            for t in context.saved_tensors
         ]
         found = call.push_forward(call.kernel._jvp, saved, _filled(context, tangents, 0))
         rows = zip(_filled(context, found, count), context.types[count:], strict=True)

@@ -46,6 +46,7 @@ EXTENSION_PATH: Final[str | None] = _private("torch._C", "__file__")
 _forward_ad: Final[Any] = (
     forward_ad if hasattr(forward_ad, "_current_level") else SimpleNamespace(_current_level=0)
 )
+_transforms: Final = _private("torch._C._functorch", "get_interpreter_stack")
 _profiler: Final[Any] = (
     profiler
     if hasattr(profiler, "_is_profiler_enabled")
@@ -54,7 +55,22 @@ _profiler: Final[Any] = (
 
 
 def forward_mode_is_active() -> bool:
-    return bool(_forward_ad._current_level >= 0)
+    if _forward_ad._current_level >= 0:
+        return True
+    # A graph of Dynamo's enters forward mode in C++ alone, and leaves that number as it is.
+    if not functorch_is_active():
+        return False
+    return _transforms is None or any(level.key().name == "Jvp" for level in _transforms() or ())
+
+
+@contextlib.contextmanager
+def showing_forward_mode() -> Iterator[None]:
+    """Tells Python of the forward mode that a graph of Dynamo's has entered."""
+    before, _forward_ad._current_level = _forward_ad._current_level, 0
+    try:
+        yield
+    finally:
+        _forward_ad._current_level = before
 
 
 def is_observed() -> object:

@@ -9,6 +9,7 @@ cross as a list of leaves and a skeleton: nested tuples that say how to put them
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import importlib
 import threading
@@ -39,21 +40,36 @@ def traceable(error: Error) -> Error:
     return traced
 
 
-def _passing_errors(function: Callable[..., Any], *args: Any) -> Any:
+@traced_as_constant
+def _is_forward_mode() -> bool:
+    return compat.forward_mode_is_active()
+
+
+def _run_node(is_forward_mode: bool, function: Callable[..., Any], *args: Any) -> Any:
     try:
-        return function(*args)
+        with compat.showing_forward_mode() if is_forward_mode else contextlib.nullcontext():
+            return function(*args)
     except Error as error:
         if not compat.is_tracing_a_node():
             raise
         raise traceable(error) from None
 
 
-@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def call(operator_name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A kernel's call as one node of the graph. Dynamo traces this function."""
+    return _call(operator_name, args, kwargs, _is_forward_mode())
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _call(
+    operator_name: str, args: tuple[Any, ...], kwargs: dict[str, Any], is_forward_mode: bool
+) -> Any:
     kernel = lookup_operator(operator_name)
     if kernel.signature.mut_positions and torch.is_grad_enabled() and compat.is_tracing_a_node():
         compat.keep_saved_tensors()
-    return _passing_errors(adapter_named("torch").call, kernel, tuple(args), dict(kwargs))
+    return _run_node(
+        is_forward_mode, adapter_named("torch").call, kernel, tuple(args), dict(kwargs)
+    )
 
 
 def untraced(
@@ -65,17 +81,19 @@ def untraced(
     options = tuple([int(o) if isinstance(o, np.ndarray) else o for o in options])
     skeleton = (_take_apart(options, leaves, False), _take_apart(operands, leaves, True))
     leaves = [from_numpy(v, operands[0]) if isinstance(v, np.ndarray) else v for v in leaves]
-    results = _node(function.__module__, function.__name__, skeleton, *leaves)
+    results = _node(function.__module__, function.__name__, skeleton, _is_forward_mode(), *leaves)
     # Dynamo has just run the node on fake tensors, and has guarded all that its skeleton rests on.
     return _put_together(_last_skeleton(), iter(results))
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _node(module: str, name: str, skeleton: _Skeleton, *leaves: Any) -> tuple[Any, ...]:
+def _node(
+    module: str, name: str, skeleton: _Skeleton, is_forward_mode: bool, *leaves: Any
+) -> tuple[Any, ...]:
     function, remaining = getattr(importlib.import_module(module), name), iter(leaves)
     options, operands = (_put_together(part, remaining) for part in skeleton)
     results: list[Any] = []
-    returned = _passing_errors(function, *options, *operands)
+    returned = _run_node(is_forward_mode, function, *options, *operands)
     _LAST_RESULT.skeleton = _take_apart(returned, results, False)
     return tuple(results)
 

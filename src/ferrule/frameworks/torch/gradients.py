@@ -44,8 +44,8 @@ def straight_through(source: Tensor, values: Tensor) -> Tensor:
         return torch.ops.ferrule.straight_through(source, values)
     if (
         (source.requires_grad and torch.is_grad_enabled())
-        or compat.forward_mode_is_active()
         or compat.functorch_is_active()
+        or compat.forward_mode_is_active()
     ):
         return _StraightThrough.apply(source, values)
     return values
