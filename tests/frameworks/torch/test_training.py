@@ -204,3 +204,14 @@ def test_compiled_forward_mode_keeps_the_kernels_tangent(mode):
     }[mode]
 
     assert compiled(function)(x).tolist() == expected
+
+
+@pytest.mark.parametrize("output", ["c: T[n] if bs", "c: T[len(bs)]?"])
+def test_an_empty_list_does_not_pass_for_an_absent_one_where_an_output_tells(output):
+    kernel = declare(f"(x: T[n], bs: list[T[n]]?) -> (y: T[n], {output})", lambda *_: None)
+    x = torch.ones(2, requires_grad=True)
+
+    assert kernel(x.detach(), [])[1].dtype == kernel(x, [x])[1].dtype == torch.float32
+    assert kernel(x, None)[1] is None
+    with pytest.raises(ferrule.ShapeError, match="empty list for an absent one, and so make no c"):
+        kernel(x, [])

@@ -226,6 +226,8 @@ def dispatch(kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
             DISPATCH.bind(kernel, values)
         if array.is_conj() or array.is_neg():  # The dispatcher will copy it.
             check_arguments(kernel, values)
+    if arrays and not signature.is_flat:
+        schema.check_empty_lists(kernel, values)
     written = [values[position] for position in signature.mut_positions]
     _check_resolved(kernel, values)
     for target in targets:

@@ -15,6 +15,7 @@ from typing import Any, Final
 import torch
 
 from ferrule.core.dtypes import DType
+from ferrule.core.errors import ShapeError
 from ferrule.frameworks.torch.tensors import DISPATCH
 from ferrule.kernels.dispatch import unpack, unwrap_single
 from ferrule.kernels.kernel import Kernel
@@ -80,6 +81,21 @@ def from_arguments(kernel: Kernel, args: Sequence[Any]) -> list[Any]:
         if not is_absent and (value is not None or p.optional):
             given[p.name] = value
     return DISPATCH.arrange(kernel, (), given)[0]
+
+
+def check_empty_lists(kernel: Kernel, values: Sequence[Any]) -> None:
+    """Refuses a call with an output that the operator would leave out."""
+    signature = kernel.signature
+    if not any(type(value) is list and not value for value in values):
+        return
+    seen = from_arguments(kernel, to_arguments(kernel, values))
+    wanted, made = (DISPATCH.bind(kernel, one).outputs for one in (values, seen))
+    for output, spec, other in zip(signature.outputs, wanted, made, strict=True):
+        if spec and other is None:
+            raise ShapeError(
+                f"{signature.short_name}: torch's operator would take an empty list for an absent "
+                f"one, and so make no {output.name}; pass None"
+            )
 
 
 def to_result(kernel: Kernel, args: Sequence[Any], outputs: Sequence[Any]) -> Any:
