@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import FunctionType
+from types import FunctionType, NoneType
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, overload
 
 from numpy import ndarray
@@ -239,8 +239,9 @@ class Kernel:
         ]
         has_numpy = False
         for array in (*arrays, *(out if isinstance(out, (tuple, list)) else (out,))):
-            for item in array[:1] if isinstance(array, (tuple, list)) else [array]:
-                adapter = None if item is None else adapter_of_class(type(item))
+            items = array if isinstance(array, (tuple, list)) else [array]
+            for kind in dict.fromkeys(map(type, items)):
+                adapter = None if kind is NoneType else adapter_of_class(kind)
                 if adapter is not None and adapter.name == "numpy":
                     has_numpy = True
                 elif adapter is not None and (adapter.takes_numpy or not has_numpy):

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ferrule
 from tests.kernels.sample_kernels import affine, copy, random
-from tests.kernels.training_kernels import add_norm_reference, make_add_norm, step_
+from tests.kernels.training_kernels import add_norm_reference, make_add_norm, scale_each, step_
 from tests.support import need
 
 jax = need("jax")
@@ -126,3 +126,17 @@ def test_a_key_is_a_seed(run):
     assert_array_equal(first, rounded(jax.random.PRNGKey(1)))
     assert (first != rounded(jax.random.key(2))).any()
     assert_array_equal(run(copy)(jax.random.key(7)), jax.random.PRNGKey(7))
+
+
+def test_a_list_may_start_with_a_numpy_constant():
+    ys, _ = scale_each([np.asarray(X), W])
+
+    assert all(isinstance(y, jax.Array) for y in ys)
+    assert_array_equal(ys[0], 2 * X)
+
+
+def test_a_numpy_array_is_not_left_unwritten():
+    with pytest.raises(ferrule.DeviceError, match="ps is written"):
+        step_([np.array(W)], [W])
+    with pytest.raises(ferrule.DeviceError, match="top is written"):
+        step_([W], [W], top=np.array(W))

@@ -45,6 +45,14 @@ class JaxAdapter(Adapter):
                 f"{signature.short_name}: JAX arrays cannot be written, so out= is not supported",
                 code=Code.UNIMPLEMENTED,
             )
+        for index, parameter in zip(signature.mut_positions, signature.mutated, strict=True):
+            given = args[index] if index < len(args) else kwargs.get(parameter.name)
+            items = given if isinstance(given, (tuple, list)) else [given]
+            if any(isinstance(item, np.ndarray) for item in items):
+                raise DeviceError(
+                    f"{signature.short_name}: {parameter.name} is written, so it is expected to be "
+                    "a jax array like the others, but got a numpy array, which would not change"
+                )
         operands = arrays_in([values[i] for i in signature.array_positions])
         try:
             returned = programs.run(Call.of(kernel, values), operands)
