@@ -140,3 +140,10 @@ def test_a_numpy_array_is_not_left_unwritten():
         step_([np.array(W)], [W])
     with pytest.raises(ferrule.DeviceError, match="top is written"):
         step_([W], [W], top=np.array(W))
+
+
+def test_forward_mode_beside_an_aux_output_makes_no_nan():
+    with jax.debug_nans(True):
+        _, tangent = jax.jvp(lambda x: SMOOTH(x, R, W)[1], (X,), (R,))
+
+    assert_array_equal(tangent, R)

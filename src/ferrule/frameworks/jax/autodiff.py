@@ -121,7 +121,8 @@ class _Linearized:
         types = self._types[self._count :]
         for index in self._call.aux.keys() & {*self._live}:
             # A compiled call has to return something. `without_derivative` guards every use of it.
-            found[index] = _or_zeros(None, types[index]) + np.nan
+            # A NaN would stop a program that runs with `jax_debug_nans`.
+            found[index] = _or_zeros(None, types[index]) + np.inf
         return [_as_type(_or_zeros(found[i], types[i]), types[i]) for i in self._live]
 
     def _transpose(self, residuals: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
