@@ -70,3 +70,22 @@ def test_one_that_writes_its_result_is_not(function):
 def test_a_wrong_rule_is_refused(call, message):
     with pytest.raises(ferrule.SignatureError, match=message):
         call()
+
+
+@pytest.mark.parametrize("compute", [lambda x: x * np.nan, lambda x: x.astype("f8") / 7])
+def test_returning_what_was_also_written_is_not_warned(compute):
+    def function(x, y):
+        y[...] = result = compute(x)
+        return result
+
+    with warnings.catch_warnings(action="error"):
+        declare("(x: T[n]) -> (y: T[n])", function)(random(5))
+
+
+def test_a_first_call_on_zeros_does_not_hide_the_warning():
+    kernel, zeros = declare("(x: T[n]) -> (y: T[n])", lambda x, y: 2 * x), np.zeros(5, "f4")
+
+    kernel(zeros, out=zeros.copy())
+
+    with pytest.warns(UserWarning, match="returned a new array"):
+        kernel(random(5), out=zeros)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -55,15 +56,13 @@ class _ResultWatch:
         if not any(array.size for array in written):
             return False
 
-        def was_written(result: Any) -> bool:
-            return any(
-                np.may_share_memory(result, array)
-                or (result.size == array.size and np.array_equal(result.flat, array.flat))
-                for array in written
-            )
-
         results = _arrays_in([returned])
-        if results and not self._has_warned and not any(map(was_written, results)):
+        pairs = [*itertools.product(results, written)]
+        if self._has_warned or any(np.may_share_memory(*pair) for pair in pairs):
+            return True
+        if copied := [array for result, array in pairs if _holds(array, result)]:
+            return any(array.any() for array in copied)  # New memory often holds zeros.
+        if results:
             self._has_warned = True
             names = " and ".join(result.name for result in self._signature.results)
             warnings.warn(
@@ -72,6 +71,15 @@ class _ResultWatch:
                 stacklevel=3,
             )
         return True
+
+
+def _holds(array: Any, result: Any) -> bool:
+    """Whether `array` is what assigning `result` to it gives."""
+    if result.size != array.size or result.dtype.kind in "OSU":
+        return False
+    with np.errstate(all="ignore"):
+        values = result if np.iscomplexobj(array) else result.real
+        return bool(values.astype(array.dtype).tobytes() == array.tobytes())
 
 
 def _arrays_in(values: Iterable[Any]) -> list[Any]:
