@@ -180,6 +180,11 @@ def test_scalars_have_the_width_of_their_annotation(driver):
     assert launch.grid == (3, 2, 4)
 
 
+def test_a_launch_takes_the_integers_that_python_does(driver):
+    taking(("0b1_1", "0o10 + True", "0x_f - False"))(put(VALUES, SM_90), 0, 0.0)
+    assert driver.launches[0].grid == (3, 9, 15)
+
+
 @pytest.mark.parametrize(
     ("launch", "a", "problem"),
     [

@@ -151,7 +151,7 @@ class _Parser(Reader):
             return self.items("(", ")", self.integer)
         sign = -1 if kind == "float" and self.accept("-") else 1
         token = self.peek()
-        is_decimal = token.kind == "number" and "x" not in token.text.lower()
+        is_decimal = token.kind == "number" and not token.has_base
         if kind == "float" and (is_decimal or token.text == "inf"):
             return sign * float(self.take().text)
         if kind == "bool" and token.text in _BOOLS:

@@ -14,12 +14,13 @@ from ferrule.signature.syntax import MAX_NESTING
 _T = TypeVar("_T")
 _TOKEN: Final = re.compile(
     r"""(?P<name>[A-Za-z_]\w*)
-      | (?P<number>0[xX][\da-fA-F]+|\d+(?:_\d+)+|(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)
+      | (?P<number>0[xX](?:_?[\da-fA-F])+|0[oO](?:_?[0-7])+|0[bB](?:_?[01])+
+          |\d+(?:_\d+)+|(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)
       | (?P<mark>\.\.\.|->|::|//|[=!<>]=|[-+*/%<>()\[\]{},:=?.])
       | (?P<string>"[^"\0\n]*"|'[^'\0\n]*') | (?P<space>\s+) | (?P<stray>.)""",
     re.VERBOSE | re.ASCII | re.DOTALL,
 )
-_INTEGER: Final = re.compile(r"0[xX][\da-fA-F]+|\d[\d_]*", re.ASCII)
+_INTEGER: Final = re.compile(r"0[xXoObB]\w+|\d[\d_]*", re.ASCII)
 
 
 class Token(NamedTuple):
@@ -30,6 +31,10 @@ class Token(NamedTuple):
     @property
     def is_integer(self) -> bool:
         return self.kind == "number" and _INTEGER.fullmatch(self.text) is not None
+
+    @property
+    def has_base(self) -> bool:
+        return self.text[:2].lower() in ("0x", "0o", "0b")
 
 
 def parse_expression(text: str) -> Dim:
@@ -104,7 +109,7 @@ class Reader:
         if not self.peek().is_integer:
             self.unexpected(wanted)
         token = self.take()
-        value = sign * int(token.text, 16 if "x" in token.text.lower() else 10)
+        value = sign * int(token.text, 0 if token.has_base else 10)
         if not -(2**63) <= value < 2**63:
             self.fail(token, "the number is not a 64-bit integer")
         return value

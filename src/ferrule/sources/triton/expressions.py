@@ -80,6 +80,8 @@ class Scope:
             return blocks if dim.operator == "cdiv" else apply("multiply", blocks, right)
         if isinstance(dim, int):
             return constant(dim)
+        if dim in ("True", "False"):
+            return constant(int(dim == "True"))
         if dim in self._values and dim not in hidden:
             return self.integer(self._values[dim], hidden | {dim})
         if "." not in dim:
