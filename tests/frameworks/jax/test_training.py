@@ -100,6 +100,11 @@ def test_numpy_constants_stand_beside_jax_arrays(run):
     assert_array_equal(found, [x * w + 0.5, x * x[0] + 0.5, x * w + 0.5])
 
 
+def test_a_numpy_integer_that_jax_would_wrap_is_refused():
+    with pytest.raises(ferrule.DTypeError, match="does not fit int32"):
+        affine(X, np.array([2**40 + 5] * 4))
+
+
 def test_flax_parameters_are_arrays():
     nnx = need("flax.nnx")
 

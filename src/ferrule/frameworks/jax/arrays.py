@@ -47,13 +47,19 @@ def unwrapped(value: Any) -> Any:
     return unwrap(value) if unwrap else value
 
 
+def _constant(value: Any) -> jax.Array:
+    """Floats are rounded to JAX's default width, as in its own functions."""
+    held = jax.dtypes.canonicalize_dtype(find_dtype(value.dtype).to("numpy"))
+    narrow = np.asarray(value).astype(held, copy=False)
+    if held.kind in "iu" and not np.array_equal(narrow, value):
+        raise DTypeError(f"a NumPy array does not fit {held}; turn on jax_enable_x64")
+    return jnp.asarray(narrow)
+
+
 def _convert(value: Any) -> Any:
     if not isinstance(value, jax.Array):
         if type(value) is np.ndarray or isinstance(value, np.generic):
-            find_dtype(value.dtype)  # JAX's own error would be a TypeError.
-            return jnp.asarray(
-                value, value.dtype.newbyteorder("=") if not value.dtype.isnative else None
-            )
+            return _constant(value)
         value = unwrapped(value)
     if isinstance(value, jax.Array) and not isinstance(value.dtype, np.dtype):
         is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -64,8 +65,9 @@ class Scope:
         if isinstance(source, int):
             return constant(int(source))
         try:
-            dim = parse_expression(source if isinstance(source, str) else "")
-        except SignatureError:
+            # Python's own spelling, which has no comments and no needless brackets.
+            dim = parse_expression(ast.unparse(ast.parse(str(source).strip(), mode="eval")))
+        except (SignatureError, SyntaxError, ValueError):
             raise SignatureError(f"{source!r} is no integer expression; use {_ALLOWED}") from None
         return self._translate(dim, hidden)
 
