@@ -86,16 +86,25 @@ def test_torchao_reads_ours(recipe, scale_layout):
         )
 
 
+def test_experts_keep_a_scale_each():
+    x = sample((2, 32, 64)).float() * torch.tensor([1, 100])[:, None, None]
+    scales = x.abs().amax((1, 2), keepdim=True) / 2688
+    experts = nvfp4.NVFP4Tensor.to_nvfp4(x, per_tensor_scale=scales)
+
+    q = Quantized.from_torchao(experts)
+
+    torch.testing.assert_close(q.dequantize(), experts.dequantize(), rtol=1e-6, atol=0)
+    torch.testing.assert_close(q.to_torchao().dequantize(), experts.dequantize(), rtol=0, atol=0)
+
+
 def test_what_has_no_counterpart_is_refused():
     x = sample((2, 32, 64))
-    experts = nvfp4.NVFP4Tensor.to_nvfp4(x, per_tensor_scale=torch.ones(2, 1, 1))
     for call, words in [
         (ferrule.quantize(x, "fp8").to_torchao, "MX or NVFP4, but got fp8"),
         (ferrule.quantize(x.numpy(), "mxfp8").to_torchao, "a torch array"),
         (ferrule.quantize(x, "mxfp8", "colwise").to_torchao, "must be a matrix"),
         (lambda: Quantized.from_torchao(x), "an MXTensor or an NVFP4Tensor, but got Tensor"),
         (lambda: Quantized.from_torchao(mx.MXTensor.to_mx(x, ELEMENTS["e4m3"], 16)), "be 32"),
-        (lambda: Quantized.from_torchao(experts), "is expected to hold one value"),
     ]:
         with pytest.raises(ferrule.Error, match=words):
             call()

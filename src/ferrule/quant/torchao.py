@@ -63,7 +63,8 @@ def to_torchao(spec: QuantizedSpec, data: Tensor, scale: Tensor, tensor_scale: T
         data, scale = data.t(), scale.t()
     dtype = spec.dtype.to("torch")
     if format.has_tensor_scale:
-        factor = _as_factor(spec.tensor_scale_kind, tensor_scale).detach().reshape(())
+        factor = _as_factor(spec.tensor_scale_kind, tensor_scale).detach()
+        factor = factor.reshape(() if factor.numel() == 1 else (-1, 1, 1))
         scale = scale.view(torch.float8_e4m3fn)
         return nvfp4.NVFP4Tensor(data, scale, 16, dtype, factor, is_swizzled_scales=swizzled)
     element = _FP6.get(format.element) or format.element.to("torch")
