@@ -253,7 +253,10 @@ def test_vllm_holds_a_calibrated_mix(tmp_path, probe, originals, name, dialect, 
     held = reply["weights"].values()
     assert {4, 8} <= {found["bits"] for found in held}
     assert all(found["error"] < 2**-8 and not found["split"] for found in held)
-    assert all(scale > 0 for scales in reply["scales"].values() for scale in scales)
+    unset = [key for key, scales in reply["scales"].items() if not all(s > 0 for s in scales)]
+    # vLLM gives weight-only FP4 layers an input scale that it never reads.
+    layers = (key.rpartition(".")[0] for key in unset)
+    assert all(not w4a4 and reply["weights"][f"{layer}.weight"]["bits"] == 4 for layer in layers)
 
 
 def test_stacks_that_the_config_names_only_as_on_disk_are_misread(tmp_path, probe, originals):
