@@ -41,6 +41,8 @@ def load(folder):
     # That option knows only one format, and quantizes no activations.
     if len(groups) == 1 and not groups[0].get("input_activations"):
         config.quantization_config["dequantize"] = True
+    elif groups:  # Without it, FP4 is expanded to bfloat16 whatever the model's type.
+        config.dtype = torch.bfloat16
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, config=config)
     model(torch.tensor([[0]]))  # Otherwise the first call expands the weights.
     return torch.nn.Module.float(model).requires_grad_(False)
