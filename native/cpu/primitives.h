@@ -97,13 +97,23 @@ struct Feedback {
 };
 constexpr int64_t kLargestFeedback = 32;
 
+// The rows that one Hadamard transform mixes, and the largest magnitudes before and after it.
+constexpr int kHadamardRows = 16;
+struct Maxima {
+  float original, transformed;
+};
+
 // For one float type. Maxima skip NaN.
 struct TypedLoops {
   float (*amax)(const void* x, int64_t count);
   // One per `block` neighbours: 16, 32 or 128. The last block may be partial.
   void (*block_maxima)(const void* x, int64_t count, int block, float* maxima);
-  // Raises maxima[i] to the maximum of column i, and copies x unless `copy.data` is null.
-  void (*column_maxima)(const Source& x, float* maxima, Target copy);
+  // Raises maxima[i] to the maximum of column i.
+  void (*column_maxima)(const Source& x, float* maxima);
+  // These two take kHadamardRows rows. The first writes their transform to `to`, which has slack,
+  // and raises maxima[i] to the maximum of its column i.
+  void (*hadamard)(const Source& x, float* maxima, Target to);
+  Maxima (*hadamard_amax)(const Source& x);
   // Improve what choose_scales gave, for blocks along a row or down columns.
   void (*search_blocks)(const Scaling&, const void* x, int64_t count, int block,
                         const float* maxima, uint32_t* scales, float* multipliers);

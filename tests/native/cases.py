@@ -75,11 +75,18 @@ class Case:
     #: Delayed's.
     multiplier: float = 3.7
     layouts: tuple = ("rowwise", "colwise", "both")
+    hadamard: bool = False
+
+    def values(self, colwise):
+        with np.errstate(invalid="ignore"):
+            x = reference.hadamard(self.x) if self.hadamard and colwise else self.x
+            return x.astype(np.float32)
 
     def __str__(self):
         return (
             " ".join(map(str, (self.kind, self.element, self.options, self.x.dtype, self.x.shape)))
             + f" {self.scale_layout} seed={self.seed} multiplier={self.multiplier}"
+            + " with the transform" * self.hadamard
         )
 
     def quantize(self, layout):
@@ -90,17 +97,14 @@ class Case:
             recipe = _CLASSES[self.kind](self.element, **self.options)
         if self.kind == "delayed":
             state = recipes.DelayedState(np.float32([self.multiplier]), recipe.init().history)
-        found = ferrule.quantize(
-            self.x, recipe, layout, self.scale_layout, state=state, seed=self.seed
-        )
+        options = {"state": state, "seed": self.seed, "hadamard": self.hadamard}
+        found = ferrule.quantize(self.x, recipe, layout, self.scale_layout, **options)
         return found if layout == "both" else (found,)
 
     @functools.cache  # noqa: B019
     def expected(self, colwise):
-        with np.errstate(invalid="ignore"):
-            x = self.x.astype(np.float32)
         return reference.quantize(
-            *(x, self.kind, self.element),
+            *(self.values(colwise), self.kind, self.element),
             colwise=colwise,
             seed=self.seed,
             multiplier=self.multiplier,
@@ -125,8 +129,9 @@ class Case:
             for q in self.quantize(layout):
                 self.check_stored(q)
                 if q.amax is not None:
+                    values = self.values(q.layout == "colwise")
                     with np.errstate(invalid="ignore"):
-                        assert q.amax[0] == reference.amax(self.x.astype(np.float32)), str(self)
+                        assert q.amax[0] == reference.amax(values), str(self)
                 if layout == "both":
                     continue
                 with np.errstate(all="ignore"):
@@ -202,6 +207,18 @@ def _shapes():
     yield _sized(RECIPES["channel"], (2, 140_001), ml_dtypes.bfloat16)
 
 
+def _transformed():
+    names = ("nvfp4", "nvfp4-search", "mx-e2m1", "mx-e4m3")
+    for turn, (name, dtype) in enumerate(itertools.product(names, WIDE)):
+        options = {"hadamard": True, "layouts": ("colwise", "both")}
+        options |= {"scale_layout": SCALE_LAYOUTS[turn // 2 % 3], "seed": (None, turn)[turn % 2]}
+        wide = turn == 0
+        yield _sized(RECIPES[name], (145, 4200 if wide else 145), dtype, **options)
+        yield _sized(RECIPES[name], (33, 67), dtype, special=True, **options)
+        x = matrix((64, 3 + 20 * turn), dtype, special=False)
+        yield Case(*RECIPES[name], x, hadamard=True, layouts=("colwise",))
+
+
 def _patterns():
     """Every 16-bit value, under multipliers of all sorts."""
     bits = np.arange(2**16, dtype=np.uint16)
@@ -212,6 +229,7 @@ def _patterns():
             for x in (numbers, bits.view(dtype).reshape(-1, 64)):
                 yield Case("cast", element, {}, x, layouts=("rowwise",))
             yield Case("mx", element, {}, numbers, layouts=("both",))
+            yield Case("cast", element, {}, numbers.reshape(-1, 1024), seed=3, layouts=("rowwise",))
     powers = [2.0**k for k in (-127, -120, -110, -9, 100, 116, 117, 118, 127)]
     with np.errstate(invalid="ignore"):
         numbers = np.where(np.isnan(bits.view(WIDE[0])), 0, bits).view(WIDE[0]).reshape(-1, 64)
@@ -222,7 +240,7 @@ def _patterns():
 
 @functools.cache
 def cases():
-    return [*_mixed(), *_shapes(), *_patterns()]
+    return [*_mixed(), *_shapes(), *_transformed(), *_patterns()]
 
 
 def check_cases():

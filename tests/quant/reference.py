@@ -260,6 +260,20 @@ def quantize(
     return Result(codes, scales, decode(codes, element) * d)
 
 
+HADAMARD_SIGNS = F32([1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1])
+
+
+@quiet
+def hadamard(x):
+    """The transform of each 16 rows in Ferrule's order of summation, in the type of `x`."""
+    runs = x.astype(F32).reshape(len(x) // 16, 16, x.shape[1]) * (HADAMARD_SIGNS[:, None] / 4)
+    for apart in (1, 2, 4, 8):
+        first = np.flatnonzero(np.arange(16) & apart == 0)
+        a, b = runs[:, first], runs[:, first + apart]
+        runs[:, first], runs[:, first + apart] = a + b, a - b
+    return runs.reshape(x.shape).astype(x.dtype)
+
+
 def pad(grid, multiples):
     return np.pad(grid, [(0, -size % k) for size, k in zip(grid.shape, multiples, strict=True)])
 

@@ -34,6 +34,7 @@ struct Quantize {
       : type(options.float_type("T")),
         scaling(options.format_and_rule()),
         stochastic(options.flag("stochastic")),
+        hadamard(options.flag("hadamard")),
         storages(options.storages("storages")) {}
 
   // Whether it is worth looking for multipliers that are powers of two.
@@ -46,7 +47,7 @@ struct Quantize {
 
   FloatType type;
   Scaling scaling;
-  bool stochastic;
+  bool stochastic, hadamard;
   std::vector<Storage> storages;
 };
 
@@ -65,7 +66,7 @@ void line_maxima(const TypedLoops& typed, const Array& x, float* rows, float* co
       const Rectangle strip = tile.strip(first, kStripRows);
       Source source = source_of(place(x, strip.row, strip.column), strip.rows, strip.columns);
       source.prefetch = prefetch_ahead(source, kStripRows * source.pitch);
-      if (columns) typed.column_maxima(source, own, {});
+      if (columns) typed.column_maxima(source, own);
       for (int64_t i = 0; rows && i < strip.rows; ++i) {
         raise_to(rows[strip.row + i], typed.amax(source.data + i * source.pitch, strip.columns));
       }
@@ -80,6 +81,8 @@ struct Output {
   const Storage* storage;
   Array data;
   ScaleGrid grid;
+  // After a Hadamard transform, the two directions differ in their tensor scale.
+  Scaling scaling;
   // The multipliers of blocks that span an axis, or null where each strip chooses its own.
   const float* given;
   std::vector<float> line_factors;
@@ -88,7 +91,7 @@ struct Output {
 struct EncodeScratch {
   Buffer<float> maxima, column_maxima, multipliers;
   Buffer<uint32_t> scales;
-  Buffer<char> tile_scales[2], codes, strip;
+  Buffer<char> tile_scales[2], codes, transformed;
   FactorScratch factors;
 };
 
@@ -104,6 +107,7 @@ class Quantizer {
         scale_bytes_(has_byte_scales(scaling_) ? 1 : sizeof(float)),
         directions_(operation.storages.size()),
         stochastic_(operation.stochastic),
+        hadamard_(operation.hadamard),
         prepare_(operation.may_have_powers() ? loops_.prepare_encoding : nullptr) {
     const Array* next = read_inputs(call.arrays + 1);
     for (int i = 0; i < directions_; ++i) {
@@ -139,13 +143,16 @@ class Quantizer {
 
  private:
   const Array* read_inputs(const Array* next) {
-    if (has_one_scale(scaling_)) {
-      multiplier_[0] = *floats(*next++);
-    } else if (has_tensor_scale(scaling_)) {
-      scaling_.tensor = *floats(*next++);
-      const float multiplier = global_multiplier(scaling_, scaling_.tensor);
-      scaling_.to_scale = multiplier * (1 / scaling_.element.max);
-      scaling_.global_scale = 1 / multiplier;
+    if (has_one_scale(scaling_)) multiplier_[0] = *floats(*next++);
+    float amax = 0;
+    for (int i = 0; i < directions_; ++i) {
+      Scaling& scaling = outputs_[i].scaling = scaling_;
+      if (!has_tensor_scale(scaling)) continue;
+      if (i == 0 || hadamard_) amax = *floats(*next++);
+      const float multiplier = global_multiplier(scaling, amax);
+      scaling.tensor = amax;
+      scaling.to_scale = multiplier * (1 / scaling.element.max);
+      scaling.global_scale = 1 / multiplier;
     }
     if (stochastic_) noise_ = noise_of(*next++, x_);
     return next;
@@ -170,12 +177,21 @@ class Quantizer {
                even_width(x_.columns, x_.rows > 8 * kLargestBlock ? strip : strip / 4)};
       reads_columns_ = true;
     } else {
-      copies_strips_ = true;
       strip_rows_ = last.block.rows == kWhole ? 32 : last.block.rows;
-      tile_ = {kMaxTransposeRows,
-               even_width(x_.columns, per_byte_ == 2 || encodings() == 2 ? 512 : 256)};
+      // Strips that fill the second-level cache are read in long runs. Transposed codes must also
+      // leave in long runs, so their tiles are tall, and narrower to make up for it.
+      tile_ = last.transposed ? shared_tile(kMaxTransposeRows / 2 * per_byte_, strip / 4)
+                              : shared_tile(kLargestBlock, strip);
       reads_columns_ = scaling_.rule == Rule::kDelayed || last.block.rows != kWhole;
     }
+  }
+
+  // A tile that is at most `widest`, and narrower if the threads would not have several each.
+  Extent shared_tile(int64_t rows, int64_t widest) const {
+    constexpr int64_t kNarrowest = 256;
+    const int64_t across = cdiv(4 * thread_count(), std::max<int64_t>(cdiv(x_.rows, rows), 1));
+    const int64_t width = std::clamp(x_.columns / std::max<int64_t>(across, 1), kNarrowest, widest);
+    return {rows, even_width(x_.columns, width)};
   }
 
   // Blocks that are whole rows or columns get their scales before any tile.
@@ -220,7 +236,8 @@ class Quantizer {
 
     for (int64_t first = 0; first < tile.rows; first += strip_rows_) {
       const Rectangle strip = tile.strip(first, strip_rows_);
-      const Source x = read_strip(strip, scratch);
+      Source x = source_of(place(x_, strip.row, strip.column), strip.rows, strip.columns);
+      if (reads_columns_ && !hadamard_) take_column_maxima(x, scratch);
       const bool is_last = first + strip_rows_ >= tile.rows;
       const Rectangle ahead = is_last ? next : tile.strip(first + strip_rows_, strip_rows_);
       const Target strip_codes = below(codes, first / per_byte_);
@@ -228,11 +245,12 @@ class Quantizer {
       for (int i = first_encoded; i < directions_; ++i) {
         const Output& output = outputs_[i];
         const Extent block = output.storage->block;
+        if (hadamard_ && &output == &last) x = transformed(x, scratch);
         const Rectangle blocks = cells_of(strip, block);
         const int64_t done = (blocks.row - cells_of(tile, block).row) * blocks.columns;
         const float* const multipliers =
             output.given ? output.given + blocks.row + blocks.column
-                         : scale_strip(x, block, blocks, scratch, scales[i] + done * scale_bytes_);
+                         : scale_strip(x, output, blocks, scratch, scales[i] + done * scale_bytes_);
         const Factors factors =
             scratch.factors.prepare(prepare_, scaling_.element, block, multipliers, blocks.size());
         encode({x.data, x.pitch, x.rows, x.count, share_of(ahead, i - first_encoded)}, strip,
@@ -249,22 +267,28 @@ class Quantizer {
     }
   }
 
-  // Leaves the maxima of a tall strip's columns in the scratch. Its rows could evict each other
-  // before they are read again, so they are copied together on the way.
-  Source read_strip(const Rectangle& strip, EncodeScratch& scratch) const {
-    const Source x = source_of(place(x_, strip.row, strip.column), strip.rows, strip.columns);
-    if (!reads_columns_) return x;
-    const int64_t bytes = strip.columns * x_.item_bytes;
-    const Target copy{
-        copies_strips_ && bytes < x.pitch ? scratch.strip.take(strip.rows * bytes) : nullptr,
-        bytes};
-    float* const columns = scratch.column_maxima.take(x.count);
-    std::fill_n(columns, x.count, 0.0f);
+  float* zeroed_column_maxima(int64_t count, EncodeScratch& scratch) const {
+    float* const columns = scratch.column_maxima.take(count);
+    std::fill_n(columns, count, 0.0f);
+    return columns;
+  }
+
+  void take_column_maxima(const Source& x, EncodeScratch& scratch) const {
+    float* const columns = zeroed_column_maxima(x.count, scratch);
     for (int64_t row = 0; row < x.rows; row += kRowsAtOnce) {
-      const Source rows = part_of(x, row, std::min(kRowsAtOnce, x.rows - row), x.count);
-      typed_.column_maxima(rows, columns, copy.data ? below(copy, row) : copy);
+      typed_.column_maxima(part_of(x, row, std::min(kRowsAtOnce, x.rows - row), x.count), columns);
     }
-    return copy.data ? source_of(copy, strip.rows, strip.columns) : x;
+  }
+
+  // A strip's Hadamard transform. The maxima of its columns are left in the scratch too.
+  Source transformed(const Source& x, EncodeScratch& scratch) const {
+    float* const columns = zeroed_column_maxima(x.count, scratch);
+    const Target to =
+        take_rectangle(scratch.transformed, x.rows, align(x.count, kSlack) * x_.item_bytes);
+    for (int64_t row = 0; row < x.rows; row += kHadamardRows) {
+      typed_.hadamard(part_of(x, row, kHadamardRows, x.count), columns, below(to, row));
+    }
+    return source_of(to, x.rows, x.count);
   }
 
   // A direction that shares the codes of the last one needs no encoding of its own.
@@ -287,14 +311,15 @@ class Quantizer {
   }
 
   // Stores the scales of a strip's blocks, and returns their multipliers.
-  const float* scale_strip(const Source& x, Extent block, const Rectangle& blocks,
+  const float* scale_strip(const Source& x, const Output& output, const Rectangle& blocks,
                            EncodeScratch& scratch, char* stored) const {
+    const Extent block = output.storage->block;
     const int64_t count = blocks.size();
     const float* const maxima = maxima_of(x, block, count, scratch);
     float* const multipliers = scratch.multipliers.take(count);
     uint32_t* const scales = scratch.scales.take(count);
-    loops_.choose_scales(scaling_, maxima, count, scales, multipliers);
-    if (scaling_.rule == Rule::kSearch) search(x, block, maxima, scales, multipliers);
+    loops_.choose_scales(output.scaling, maxima, count, scales, multipliers);
+    if (scaling_.rule == Rule::kSearch) search(x, output, maxima, scales, multipliers);
     if (scale_bytes_ == 1) {
       loops_.narrow_scales(scales, count, stored);
     } else {
@@ -333,13 +358,15 @@ class Quantizer {
     return maxima;
   }
 
-  void search(const Source& x, Extent block, const float* maxima, uint32_t* scales,
+  void search(const Source& x, const Output& output, const float* maxima, uint32_t* scales,
               float* multipliers) const {
+    const Extent block = output.storage->block;
     if (block.rows != 1) {
-      return typed_.search_columns(scaling_, x, block.columns != 1, maxima, scales, multipliers);
+      return typed_.search_columns(output.scaling, x, block.columns != 1, maxima, scales,
+                                   multipliers);
     }
     for_each_line(x, block.columns, [&](const char* line, int64_t length, int64_t at) {
-      typed_.search_blocks(scaling_, line, length, block.columns, maxima + at, scales + at,
+      typed_.search_blocks(output.scaling, line, length, block.columns, maxima + at, scales + at,
                            multipliers + at);
     });
   }
@@ -372,18 +399,18 @@ class Quantizer {
   const Call& call_;
   const Primitives& loops_;
   const TypedLoops& typed_;
-  Scaling scaling_;
+  const Scaling& scaling_;
   Array x_;
   const int64_t per_byte_, scale_bytes_;
   const int directions_;
-  const bool stochastic_;
+  const bool stochastic_, hadamard_;
   const Prepare prepare_;
   Output outputs_[2];
   float multiplier_[kSlack] = {1}, amax_ = 0;
   Noise noise_{};
   Extent tile_;
   int64_t strip_rows_;
-  bool shares_codes_, whole_rows_ = false, reads_columns_ = false, copies_strips_ = false;
+  bool shares_codes_, whole_rows_ = false, reads_columns_ = false;
 };
 
 void Quantize::operator()(const Call& call) const { Quantizer(*this, call).run(); }

@@ -124,7 +124,7 @@ void block_maxima(const void* x, int64_t count, int block, float* maxima) {
 }
 
 template <FloatType T>
-void column_maxima(const Source& source, float* maxima, Target copy) {
+void column_maxima(const Source& source, float* maxima) {
   const auto [x, pitch, rows, count, later] = source;
   using B = Bits<T>;
   using V = typename B::Signed;
@@ -136,16 +136,8 @@ void column_maxima(const Source& source, float* maxima, Target copy) {
     for (int64_t row = 0; row < rows; ++row) {
       const char* from = bytes_after(x, row * pitch + at);
       if (later.address) prefetch<kAbreast * kBytes>(later, row, at);
-      V raw[kAbreast];
       FERRULE_UNROLL
-      for (int i = 0; i < kAbreast; ++i) {
-        raw[i] = load<V>(from + i * kBytes);
-        keys[i] = max(keys[i], B::key(raw[i]));
-      }
-      if (!copy.data) continue;
-      FERRULE_UNROLL
-      for (int i = 0; i < kAbreast; ++i)
-        store(copy.data + row * copy.pitch + at + i * kBytes, raw[i]);
+      for (int i = 0; i < kAbreast; ++i) keys[i] = max(keys[i], B::key(load<V>(from + i * kBytes)));
     }
     FERRULE_UNROLL
     for (int i = 0; i < kAbreast; ++i) {
@@ -157,8 +149,6 @@ void column_maxima(const Source& source, float* maxima, Target copy) {
     for (int64_t row = 0; row < rows; ++row) {
       const char* from = bytes_after(x, row * pitch + at);
       keys = max(keys, B::key(load_up_to<V>(from, bytes - at)));
-      if (copy.data)
-        std::memcpy(copy.data + row * copy.pitch + at, from, min<int64_t>(kBytes, bytes - at));
     }
     store_maxima<T, true>(maxima + at / B::kSize, keys);
   }

@@ -49,20 +49,21 @@ class Rounder {
         max_(splat<U32>(bits_of(element.max))),
         least_normal_(splat<I32>(least_exponent_ << 23)),
         lift_(splat<I32>((23 - precision_) << 23)),
-        offset_(0x10000 - ((least_exponent_ + 23 - precision_) << precision_)) {}
+        offset_(0x10000 - ((least_exponent_ + 23 - precision_) << precision_)),
+        per_spacing_(splat<F32>(power_of_two(24 + precision_ + 127 - least_exponent_))) {}
 
   // Past the format's range, the code is too large, not saturated.
   FERRULE_INLINE I32 sum(F32 magnitude) const {
     return (I32)fused((F32)binade(magnitude), (F32)(lift_ + (kOne + offset_)), magnitude);
   }
 
-  // `random` has 24 bits.
-  FERRULE_INLINE I32 stochastic_sum(F32 magnitude, I32 random) const {
-    const F32 bounded = saturated(magnitude);
-    const I32 exponent = binade(bounded);
-    const auto per_spacing = (F32)(((254u + 24 + precision_) << 23) - (U32)exponent);
-    const I32 spacings = (__builtin_convertvector(bounded * per_spacing, I32) + random) >> 24;
-    return exponent + (lift_ + offset_) + spacings;
+  // `random` has 24 bits, which are added below the code. Up to the least normal value, the code is
+  // proportional to the magnitude. From there on, it grows with the magnitude's bits.
+  FERRULE_INLINE I32 stochastic_code(F32 magnitude, I32 random) const {
+    const auto bounded = (I32)saturated(magnitude), normal = max(bounded, least_normal_);
+    const F32 subnormal = (F32)min(bounded, least_normal_) * per_spacing_;
+    const I32 above = (normal - least_normal_) << (precision_ + 1);
+    return (above + __builtin_convertvector(subnormal, I32) + random) >> 24;
   }
 
   FERRULE_INLINE F32 value(F32 magnitude) const {
@@ -101,6 +102,7 @@ class Rounder {
   U32 max_;
   I32 least_normal_, lift_;
   int32_t offset_;
+  F32 per_spacing_;
 };
 
 }  // namespace

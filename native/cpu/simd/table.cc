@@ -4,6 +4,7 @@
 #include "encode.h"
 #include "feedback.h"
 #include "float_blocks.h"
+#include "hadamard.h"
 #include "maxima.h"
 #include "measure.h"
 #include "nibble_dots.h"
@@ -19,6 +20,8 @@ constexpr TypedLoops typed_loops() {
   loops.amax = amax<T>;
   loops.block_maxima = block_maxima<T>;
   loops.column_maxima = column_maxima<T>;
+  loops.hadamard = hadamard<T>;
+  loops.hadamard_amax = hadamard_amax<T>;
   loops.search_blocks = search_blocks<T>;
   loops.search_columns = search_columns<T>;
   loops.encode = encode<T>;

@@ -363,6 +363,12 @@ def resolve(recipe: Recipe | str) -> Recipe:
     """The recipe itself, or the preset of that name."""
     if isinstance(recipe, Recipe):
         return recipe
+    if type(recipe).__name__ == "Training" or (isinstance(recipe, str) and "-training" in recipe):
+        raise_in_trace(
+            Error,
+            "a training recipe is for a layer with an unquantized weight; here, pass one of its "
+            "three recipes, such as recipes.resolve('mxfp8-training').weight",
+        )
     if not isinstance(recipe, str):
         got = f"the class {recipe.__name__}" if isinstance(recipe, type) else type(recipe).__name__
         raise_in_trace(
@@ -378,6 +384,15 @@ def resolve(recipe: Recipe | str) -> Recipe:
 def label_of(recipe: Recipe) -> str:
     """A preset's name, or else the recipe spelled out."""
     return next((name for name, known in _PRESETS.items() if known == recipe), None) or repr(recipe)
+
+
+def check_hadamard(caller: str, recipe: Recipe) -> None:
+    if not recipe._format.has_byte_scales or recipe._format.has_2d_blocks:
+        raise_in_trace(
+            Error,
+            f"{caller}: the Hadamard transform is for MX, and for NVFP4 with 1x16 blocks, but the "
+            f"recipe is {label_of(recipe)}",
+        )
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from ferrule.quant import arrays
 from ferrule.quant.delayed import DelayedState
 from ferrule.quant.formats import FLOAT32, FLOAT_TYPES, PER_ROW, Format, Rule
 from ferrule.quant.ops.amax import amax as find_amax
+from ferrule.quant.ops.hadamard_amax import hadamard_amax
 from ferrule.quant.ops.operation import (
     ANY_FLOAT,
     GRADIENT_ADVICE,
@@ -27,9 +28,9 @@ from ferrule.quant.ops.operation import (
     run_on_shards,
 )
 from ferrule.quant.ops.tensor_scale import TensorScale
-from ferrule.quant.options import cache_by_options, choose_dtype
+from ferrule.quant.options import cache_by_options, choose, choose_dtype
 from ferrule.quant.quantized import Quantized
-from ferrule.quant.recipes import Delayed, Recipe, resolve
+from ferrule.quant.recipes import Delayed, Recipe, check_hadamard, resolve
 from ferrule.quant.sharding import Blocks
 from ferrule.quant.spec import ANY_RANK, QuantizedSpec, make_spec
 from ferrule.quant.storage import (
@@ -58,13 +59,15 @@ class Quantize(Operation):
     - Block scales: `(x) -> (data, scale)`.
     - Block scales and a tensor scale: `(x, amax) -> (data, scale)`.
 
-    `stochastic` adds `seed`, one 32-bit or 64-bit integer, as the last input.
+    `stochastic` adds `seed`, one 32-bit or 64-bit integer, as the last input. With `hadamard`, the
+    colwise storage holds the transform of x, and has an amax of its own after the rowwise one's.
     """
 
     #: One direction, or the rowwise and then the colwise one.
     storages: tuple[Storage, ...]
     rule: Rule
     stochastic: bool = False
+    hadamard: bool = False
 
     @property
     def format(self) -> Format:
@@ -98,6 +101,8 @@ class Quantize(Operation):
             inputs.append("multiplier: float32[1]")
         elif format.has_tensor_scale:
             inputs.append("amax: float32[1]")
+            if self.hadamard and len(self.storages) == 2:
+                inputs.append("colwise_amax: float32[1]")
         for storage in self.storages:
             prefix = "colwise_" if storage.colwise else ""
             outputs.append(f"{prefix}data: {declare_data(storage, batched)}")
@@ -109,6 +114,8 @@ class Quantize(Operation):
         layout = "both" if len(self.storages) == 2 else first.layout
         name = kernel_name("quantize", format, self.rule, layout, layout_in_name(first))
         where = f"T in {ANY_FLOAT}"
+        if self.hadamard:
+            name += "_hadamard"
         if self.stochastic:
             inputs.append("seed: S[1]")
             name += "_stochastic"
@@ -130,6 +137,8 @@ def quantize(
     amax: float | Tensor = None,
     out: Quantized | None = None,
     seed: int | Tensor = None,
+    *,
+    hadamard: bool = False,
 ) -> Quantized: ...
 
 
@@ -144,6 +153,8 @@ def quantize(
     amax: float | Tensor = None,
     out: Sequence[Quantized] | None = None,
     seed: int | Tensor = None,
+    *,
+    hadamard: bool = False,
 ) -> tuple[Quantized, Quantized]: ...
 
 
@@ -159,6 +170,8 @@ def quantize(
     amax: float | Tensor = None,
     out: Quantized | Sequence[Quantized] | None = None,
     seed: int | Tensor = None,
+    *,
+    hadamard: bool = False,
 ) -> Quantized | Sequence[Quantized]:
     """Quantizes a float32, bfloat16 or float16 array of any framework to a `Quantized`.
 
@@ -166,9 +179,10 @@ def quantize(
     is the direction of the blocks; "both" returns a rowwise and a colwise result from one pass.
     `scale_layout` is "compact", "padded" or "swizzled". `state` is for `Delayed`. `amax` replaces
     the tensor's own maximum in `Current` and `NVFP4`. `out` is an earlier result to overwrite and
-    return. With `seed`, an integer or an array of one, rounding is stochastic.
+    return. With `seed`, an integer or an array of one, rounding is stochastic. With
+    `hadamard`, the colwise result holds the random Hadamard transform of `x`, and not `x`.
     """
-    options = (recipe, layout, scale_layout, flatten_axis)
+    options = (recipe, layout, scale_layout, flatten_axis, hadamard)
     adapter = adapter_for(x, "quantize: x")
     results = adapter.untraced(_quantize, options, (x, state, amax, seed, out))
     if out is None:
@@ -212,7 +226,8 @@ def _fake_quantize(
         amax = adapter.stop_gradient(arrays.one_float(x, amax, "fake_quantize: amax"))
 
     def round_trip(values: Tensor) -> Tensor:
-        (q,) = _quantize(recipe, layout, "compact", flatten_axis, values, state, amax, seed, None)
+        options = (recipe, layout, "compact", flatten_axis, False)
+        (q,) = _quantize(*options, values, state, amax, seed, None)
         return q.dequantize()
 
     return adapter.straight_through(x, round_trip)
@@ -223,6 +238,7 @@ def _quantize(
     layout: object,
     scale_layout: object,
     flatten_axis: object,
+    hadamard: object,
     x: Tensor,
     state: DelayedState | None,
     amax: float | Tensor,
@@ -230,7 +246,7 @@ def _quantize(
     out: Quantized | Sequence[Quantized] | None,
 ) -> list[Quantized]:
     adapter, shape = adapter_for(x), x.shape
-    options = (recipe, layout, scale_layout, flatten_axis)
+    options = (recipe, layout, scale_layout, flatten_axis, hadamard)
     call = _prepare(*options, len(shape), x.dtype, seed is not None)
     for axis, multiple in call.multiples:
         if shape[axis] % multiple != 0:
@@ -241,9 +257,13 @@ def _quantize(
         x = adapter.forbid_lost_gradient(x, call.format.element, call.flattens, message)
 
     operands, scale = [x], None
-    if call.needs_amax or state is not None or amax is not None:
+    if state is not None or amax is not None or (call.needs_amax and not hadamard):
         factor, scale, amax = call.whole_tensor(x, state, amax)
         operands.append(factor)
+    maxima = [amax, amax]
+    if call.needs_amax and hadamard:
+        maxima = [*hadamard_amax(x, call.specs[0].axis)[-len(call.specs) :]]
+        operands += maxima
     if seed is not None:
         operands.append(arrays.one_seed(x, seed, "quantize: seed"))
     if adapter.is_sharded(x):
@@ -256,7 +276,7 @@ def _quantize(
         scale, amax = outputs[-2:]
     if call.has_blocks:
         return [
-            Quantized(spec, outputs[2 * index], outputs[2 * index + 1], amax)
+            Quantized(spec, outputs[2 * index], outputs[2 * index + 1], maxima[index])
             for index, spec in enumerate(call.specs)
         ]
     return [Quantized(spec, outputs[index], scale, amax) for index, spec in enumerate(call.specs)]
@@ -271,6 +291,7 @@ class _Call:
         layout: object,
         scale_layout: object,
         flatten_axis: object,
+        hadamard: object,
         rank: int,
         dtype: DTypeLike,
         stochastic: bool,
@@ -278,6 +299,11 @@ class _Call:
         self._recipe = recipe = resolve(recipe)
         self.format = format = recipe._format
         layout = layout_name("quantize", layout)
+        self._hadamard = choose("quantize: hadamard", hadamard, (True, False))
+        if self._hadamard:
+            check_hadamard("quantize", recipe)
+            if layout == "rowwise":
+                raise Error("quantize: hadamard=True needs the layout 'colwise' or 'both'")
         original = choose_dtype("quantize: dtype of x", dtype, FLOAT_TYPES)
         options = (scale_layout, flatten_axis, rank, original, "amax" if format.needs_amax else "")
         directions = ("rowwise", "colwise") if layout == "both" else (layout,)
@@ -292,7 +318,8 @@ class _Call:
         if format.has_one_scale and not self.is_delayed:
             # The kernel is given the multiplier, so the recipes that choose one share it.
             self._tensor_scale, rule = TensorScale(format, rule).kernel(), Rule()
-        operation = Quantize(tuple(spec.storage for spec in self.specs), rule, stochastic)
+        storages = tuple(spec.storage for spec in self.specs)
+        operation = Quantize(storages, rule, stochastic, self._hadamard)
         self._kernel = operation.kernel()
         #: Whether the kernel takes the input as a matrix, which it is not yet.
         self.flattens = rank != 2 and not (operation.batched and self.specs[0].rank == ANY_RANK)
@@ -304,6 +331,8 @@ class _Call:
         if given is not None and (self.is_delayed or not self.needs_amax):
             label = self.specs[0].label
             raise Error(f"quantize: amax= is for Current and NVFP4, but the recipe is {label}")
+        if given is not None and self._hadamard:
+            raise Error("quantize: amax= cannot go with hadamard=True, which changes the maximum")
         if isinstance(self._recipe, Delayed):
             state = self._recipe._check_state(state, "quantize")
             if len(state.history.shape) != 1:
