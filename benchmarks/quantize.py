@@ -31,7 +31,14 @@ SEARCHES = {"mxfp4": recipes.MX("e2m1", "search"), "nvfp4": recipes.NVFP4(rule="
 #: How many times as fast as compiled torchao a recipe is to be.
 SPEEDUPS = {"mxfp8": 4, "mxfp4": 12, "nvfp4": 12}
 LAYOUTS = ("rowwise", "colwise", "both")
-PARTS = ("limits", "torchao", "sizes")
+#: The share of the limit to reach, without AVX-512 and with it.
+TARGETS = {
+    "rowwise": (0.5, 0.7),
+    "colwise": (0.6, 0.7),
+    "both": (0.55, 0.65),
+    "dequantize colwise": (0.35, 0.5),
+}
+PARTS = ("limits", "training", "torchao", "sizes")
 VECTOR_FLAGS = {
     "avx512": "-DVECTOR_BYTES=64 -mavx512f -mavx512bw",
     "avx2": "-DVECTOR_BYTES=32 -mavx2 -mtune=haswell",
@@ -69,27 +76,48 @@ def milliseconds(seconds):
     return f"{seconds * 1e3:.3g}" if seconds < 1 else f"{seconds * 1e3:.0f}"
 
 
+def quantizing_limit(x, recipe, layout):
+    reads_twice = recipe._format.needs_amax and not recipe._rule.is_delayed
+    narrow = limit_kernel("narrow_twice" if layout == "both" else "narrow", recipe.element)
+    return functools.partial(narrow, x, reads_twice)
+
+
+def beside_limit(job, limit, case, rounds):
+    target = TARGETS[case][cpu.isa() == "avx512"]
+    times = best_times({"ours": job, "limit": limit}, rounds)
+    share = times["limit"] / times["ours"]
+    shares = (f"{share:.0%}", f"{target:.0%}", verdict(share >= target))
+    return *map(milliseconds, times.values()), *shares
+
+
 def limit_rows(x, arguments):
-    wide = cpu.isa() == "avx512"
     for name in arguments.recipes:
-        format, rule = RECIPES[name]._format, RECIPES[name]._rule
-        reads_twice = format.needs_amax and not rule.is_delayed
+        recipe, format = RECIPES[name], RECIPES[name]._format
         for layout in arguments.layouts:
-            target = (0.7 if wide else 0.5) if layout == "rowwise" else (0.5 if wide else 0.35)
             options = {"scale_layout": arguments.scale_layout} if format.has_byte_scales else {}
-            ours = quantizer(x, RECIPES[name], layout, **options)
-            narrow = limit_kernel("narrow_twice" if layout == "both" else "narrow", format.element)
-            pairs = {"quantize": (ours, functools.partial(narrow, x, reads_twice))}
+            ours = quantizer(x, recipe, layout, **options)
+            limit = quantizing_limit(x, recipe, layout)
+            yield name, layout, "quantize", *beside_limit(ours, limit, layout, arguments.rounds)
             if layout != "both":
-                q, widen = ours(), limit_kernel("widen", format.element)
-                pairs["dequantize"] = (q.dequantize, functools.partial(widen, q.data))
-            for step, (job, limit) in pairs.items():
-                times = best_times({"ours": job, "limit": limit}, arguments.rounds)
-                share = times["limit"] / times["ours"]
-                yield (
-                    *(name, layout, step, *map(milliseconds, times.values())),
-                    *(f"{share:.0%}", f"{target:.0%}", verdict(share >= target)),
-                )
+                q, case = ours(), "dequantize colwise" if layout == "colwise" else layout
+                widen = functools.partial(limit_kernel("widen", format.element), q.data)
+                found = beside_limit(q.dequantize, widen, case, arguments.rounds)
+                yield name, layout, "dequantize", *found
+
+
+def training_rows(x, arguments):
+    """Each tensor as `ferrule.nn.Linear` quantizes it."""
+    for name, preset in recipes.TRAINING_PRESETS.items():
+        seed = 0 if preset.grad.element.bits == 4 else None
+        tensors = {
+            "input": (preset.input, {"hadamard": preset.hadamard}),
+            "weight": (preset.weight, {}),
+            "grad": (preset.grad, {"hadamard": preset.hadamard, "seed": seed}),
+        }
+        for tensor, (recipe, options) in tensors.items():
+            for layout in (layout for layout in arguments.layouts if layout != "rowwise"):
+                jobs = quantizer(x, recipe, layout, **options), quantizing_limit(x, recipe, layout)
+                yield name, tensor, layout, *beside_limit(*jobs, layout, arguments.rounds)
 
 
 def torchao_rows(x, arguments):
@@ -169,6 +197,9 @@ def main():
     if "limits" not in arguments.skip:
         header = ("Recipe", "Layout", "Step", "ms", "Limit, ms", "Of the limit", "Target", "")
         print_table(header, limit_rows(x, arguments))
+    if "training" not in arguments.skip:
+        header = ("Preset", "Tensor", "Layout", "ms", "Limit, ms", "Of the limit", "Target", "")
+        print_table(header, training_rows(x, arguments))
     if "sizes" not in arguments.skip:
         times = ("256x256, us", "1x, ms", "10x, ms", "Ratio", "At most 12")
         memory = ("10x outputs, MiB", "Peak growth, MiB", "Within 8 MiB")

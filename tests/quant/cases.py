@@ -69,6 +69,22 @@ def expected(x, recipe, layout="rowwise", **extra):
     return reference.quantize(x.astype(np.float32), *_words(recipe), **options, **extra)
 
 
+def training_products(x, w, dy, input, weight, grad, hadamard=False, seed=None):
+    """y, dx and dw of a linear layer in float64, from the reference's values."""
+
+    def values(array, recipe, layout, seed=None, transforms=False):
+        matrix = array.reshape(-1, array.shape[-1])
+        matrix = np.pad(matrix, ((0, -len(matrix) % 32), (0, 0)))
+        matrix = reference.hadamard(matrix) if transforms else matrix
+        return expected(matrix, recipe, layout, seed=seed).values.astype(np.float64)
+
+    rows, outputs = x.size // x.shape[-1], len(w)
+    y = values(x, input, "rowwise") @ values(w, weight, "rowwise")[:outputs].T
+    dx = values(dy, grad, "rowwise", seed) @ values(w, weight, "colwise")[:outputs]
+    dw = values(dy, grad, "colwise", seed, hadamard).T @ values(x, input, "colwise", None, hadamard)
+    return y[:rows].reshape(dy.shape), dx[:rows].reshape(x.shape), dw
+
+
 def expected_storage(result, recipe, layout, scale_layout):
     options = {"scale_layout": scale_layout, "block": getattr(recipe, "block", None)}
     return reference.stored(result, *_words(recipe), colwise=layout == "colwise", **options)

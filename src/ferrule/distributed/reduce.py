@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 
-from ferrule.core.dtypes import DType
 from ferrule.core.errors import Error, ShapeError
 from ferrule.distributed.gather import checked_axis, join, parts_of, with_parts
 from ferrule.distributed.group import TIMEOUT, connect, uncompiled
@@ -148,8 +147,7 @@ class _Sums:
         ranks, seed = self._ranks, self._seed
         if seed is not None:
             # With one seed, the errors of equal values on all ranks would add up, not cancel.
-            signed = DType[f"int{ranks.adapter.describe(seed).dtype.bits}"]
-            seed = ranks.adapter.bitcast(seed, signed) ^ ((2 * ranks.rank + stage) % 2**15 << 16)
+            seed = arrays.vary_seed(seed, 2 * ranks.rank + stage)
         amax = from_bits(ranks, amax_bits) if self._format.needs_amax else None
         matrix = pieces.reshape(pieces.shape[0] * self._rows, -1)
         return quantize(matrix, self._recipe, amax=amax, seed=seed)

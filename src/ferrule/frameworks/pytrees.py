@@ -6,7 +6,7 @@ import importlib
 import importlib.util
 import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, ClassVar, Final, Self
@@ -26,6 +26,11 @@ class Node:
     @classmethod
     def _unflatten(cls, context: Any, leaves: Sequence[Tensor]) -> Self:
         raise NotImplementedError
+
+    def _mapped(self, function: Callable[[Tensor], Tensor]) -> Self:
+        """With each array replaced by one of the same bits, in any framework or on any device."""
+        arrays, context = self._flatten()
+        return self._unflatten(context, [function(array) for array in arrays.values()])
 
     @staticmethod
     def _save_context(context: Any) -> Any:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Protocol, TypeAlias, TypeVar
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 
 from ferrule.core import frameworks
+from ferrule.core.devices import device as find_device
 from ferrule.core.dtypes import UINT8, DType
-from ferrule.core.errors import Error, SignatureError
+from ferrule.core.errors import DeviceError, Error, SignatureError
 from ferrule.core.tracing import never_rewritten
 from ferrule.kernels.kernel import Kernel
 from ferrule.signature.binding import ArraySpec, Shape
@@ -23,18 +24,30 @@ TensorT = TypeVar("TensorT")
 _T = TypeVar("_T")
 
 
-class Differentiable(Protocol):
-    """A function of arrays with one result and a gradient of its own. It must be hashable."""
+class Differentiable(abc.ABC):
+    """A function of arrays with one result and a gradient of its own. It must be hashable.
 
-    @property
-    def forward(self) -> Callable[..., Tensor]: ...
+    `needed` says which inputs need a gradient. An array that is absent is None.
+    """
 
+    @abc.abstractmethod
+    def forward(self, *inputs: Tensor) -> Tensor: ...
+
+    def forward_and_residuals(
+        self, inputs: Sequence[Tensor], needed: Sequence[bool]
+    ) -> tuple[Tensor, Sequence[Tensor]]:
+        """The result, and the new arrays that `backward` reads."""
+        return self.forward(*inputs), ()
+
+    @abc.abstractmethod
     def saves(self, needed: Sequence[bool]) -> Sequence[bool]:
-        """Which inputs `backward` reads, given which of them need a gradient."""
+        """Which inputs `backward` reads."""
 
+    @abc.abstractmethod
     def backward(
         self, inputs: Sequence[Tensor], cotangent: Tensor, needed: Sequence[bool]
-    ) -> Sequence[Tensor | None]: ...
+    ) -> Sequence[Tensor | None]:
+        """One gradient for each input. The residuals follow the inputs in `inputs`."""
 
 
 class Adapter(abc.ABC):
@@ -71,6 +84,16 @@ class Adapter(abc.ABC):
         device = self.describe(array).device
         return device is not None and device.type == "cuda"
 
+    def device_of(self, array: Tensor) -> Any:
+        """As the framework names it."""
+        return "cpu"
+
+    def to_device(self, array: Tensor, device: Any) -> Tensor:
+        """`device` is the framework's own, a `Device` or the name of one."""
+        if find_device(device).type != "cpu":
+            raise DeviceError(f"a {self.name} array cannot move to {device}; see ferrule.to")
+        return array
+
     def check_storage(self, array: Tensor, what: str) -> None:  # noqa: B027
         """Refuses an array whose memory is gone, before the framework reads it."""
 
@@ -96,6 +119,19 @@ class Adapter(abc.ABC):
     @abc.abstractmethod
     def copy(self, array: Tensor) -> Tensor:
         """An array that later writes to `array` do not change."""
+
+    def pad_rows(self, matrix: Tensor, count: int) -> Tensor:
+        """With `count` more rows of zeros."""
+        return self.namespace.pad(matrix, ((0, count), (0, 0)))
+
+    def split(self, array: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:
+        """Along the first axis."""
+        parts: Sequence[Tensor] = self.namespace.split(array, np.cumsum(sizes)[:-1].tolist())
+        return parts
+
+    def unstack(self, array: Tensor) -> Sequence[Tensor]:
+        """Along the first axis."""
+        return [part[0] for part in self.split(array, [1] * array.shape[0])]
 
     def scalar(self, value: float, dtype: DType, like: Tensor) -> Tensor:
         """An array of the one `value`, on the device of `like`."""

@@ -5,11 +5,12 @@ from __future__ import annotations
 import numpy as np
 import numpy.typing as npt
 
-from ferrule.core.dtypes import UINT8, DType, lanes
+from ferrule.core.dtypes import UINT8, DType, DTypeLike, lanes
 from ferrule.core.errors import DeviceError, DTypeError, Error, ShapeError, either
 from ferrule.core.tracing import number_kind
 from ferrule.kernels.adapter import Adapter, Tensor, adapter_for, adapter_of_class
 from ferrule.quant.formats import FLOAT32, FLOAT_TYPES
+from ferrule.quant.options import cache_by_options, choose_dtype
 from ferrule.signature.binding import Shape
 
 
@@ -64,6 +65,11 @@ def to_framework_of(like: Tensor, array: Tensor, what: str) -> Tensor:
     return array
 
 
+@cache_by_options
+def float_type(what: str, dtype: DTypeLike) -> DType:
+    return choose_dtype(what, dtype, FLOAT_TYPES)
+
+
 def as_float32(array: Tensor, what: str) -> Tensor:
     """Widens bfloat16 and float16, which is exact."""
     adapter = adapter_for(array, what)
@@ -96,6 +102,13 @@ def one_seed(like: Tensor, value: int | Tensor, what: str) -> Tensor:
     half, carrier = (2**31, "int32") if value < 2**32 else (2**63, "int64")
     signed = value if value < half else value - half - half
     return adapter_for(like).scalar(signed, DType[carrier], like)
+
+
+def vary_seed(seed: Tensor, stream: int | Tensor) -> Tensor:
+    """Another seed for each `stream`. It differs in its upper bits, as seeds often count steps."""
+    adapter = adapter_for(seed)
+    signed = DType[f"int{adapter.describe(seed).dtype.bits}"]
+    return adapter.bitcast(seed, signed) ^ (stream % 2**15 << 16)
 
 
 def _one_value(array: Tensor, what: str) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ferrule.core import saving
-from ferrule.core.dtypes import DType, DTypeLike
+from ferrule.core.dtypes import UINT8, DType, DTypeLike
 from ferrule.core.errors import Error
 from ferrule.core.memory import unpack
 from ferrule.core.tracing import constant, never_rewritten
@@ -111,6 +111,31 @@ class Quantized(pytrees.Node):
             return self._spec.shape_of(self.data)
         count, *matrix = arrays.shape_of(self.data, self._spec.format.element)
         return (count, *self._spec.storage.input_shape(tuple(matrix), -1))
+
+    @property
+    def device(self) -> Any:
+        """That of `data`, as its framework names it."""
+        return adapter_for(self.data).device_of(self.data)
+
+    def to(self, device: Any) -> Quantized:
+        """The same tensor on another device. `ferrule.to` changes the framework."""
+        adapter = adapter_for(self.data)
+        return self._mapped(lambda array: adapter.to_device(array, device))
+
+    def _mapped(self, function: Callable[[Tensor], Tensor]) -> Quantized:
+        """Codes and one-byte scales go as uint8, which every framework and device can hold."""
+
+        def moved(array: Tensor, element: DType | None) -> Tensor:
+            if array is None:
+                return None
+            if element is None or element.bits > 8:
+                return function(array)
+            found = function(adapter_for(array).bitcast(array, UINT8))
+            return adapter_for(found, "an array of a Quantized").as_stored(found, element)
+
+        format = self._spec.format
+        data, scale = moved(self.data, format.element), moved(self.scale, format.scale)
+        return Quantized(self._spec, data, scale, moved(self._tensor_scale, None))
 
     def _is_stack(self) -> bool:
         return stacks.is_stack(self._spec, self.data, self.scale, self._tensor_scale)

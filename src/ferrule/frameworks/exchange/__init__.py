@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any, Final, Literal, overload
+from typing import Any, Final, Literal, TypeVar, overload
 
 import numpy.typing as npt
 
@@ -13,12 +13,20 @@ from ferrule.core.tracing import never_rewritten
 from ferrule.frameworks.exchange import dlpack
 from ferrule.frameworks.exchange.relayout import Exchange, fit
 from ferrule.frameworks.exchange.view import View
+from ferrule.frameworks.pytrees import Node
 
 __all__ = ["to"]
 
+_Node = TypeVar("_Node", bound=Node)
 _TARGETS: Final = frameworks.having("exchange")
 #: The views that live results were made from, by a result's id and address.
 _LENT: Final[weakref.WeakValueDictionary[tuple[int, int], View]] = weakref.WeakValueDictionary()
+
+
+@overload
+def to(  # type: ignore[overload-overlap]
+    x: _Node, target: Literal["numpy", "torch", "jax", "paddle"], copy: bool | None = None
+) -> _Node: ...
 
 
 @overload
@@ -36,12 +44,21 @@ def to(x: object, target: str, copy: bool | None = None) -> Any:
     """`x` as an array of "numpy", "torch", "jax", "paddle", "tvm" or "iree", bit for bit.
 
     `x` is an array of any of them, any other DLPack producer, or a DLPack capsule. `copy=None`
-    shares memory when it can, `False` shares or raises, and `True` never shares.
+    shares memory when it can, `False` shares or raises, and `True` never shares. A `Quantized` or a
+    `DelayedState` comes back as one that holds the target's arrays.
     """
     if not isinstance(target, str) or target not in _TARGETS:
         raise Error(f"unknown target {target!r}; there are {', '.join(_TARGETS)}")
     if copy is not None and not isinstance(copy, bool):
         raise Error(f"copy is expected to be None, True or False, but got {copy!r}")
+    if isinstance(x, Node):
+        if target not in frameworks.having("adapter"):
+            raise Error(f"a {type(x).__name__} cannot hold {target} arrays; convert its arrays")
+        return x._mapped(lambda array: _array_to(array, target, copy))
+    return _array_to(x, target, copy)
+
+
+def _array_to(x: object, target: str, copy: bool | None) -> Any:
     cls: type = type(x)
     owner = frameworks.owner_of_array(cls)
     source, sink = _exchange(owner) if owner else None, _exchange(target)

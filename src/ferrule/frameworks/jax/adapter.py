@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 
+from ferrule.core.devices import device as find_device
 from ferrule.core.dtypes import UINT8, DType, lanes
 from ferrule.core.errors import Code, DeviceError, Error
 from ferrule.core.memory import contiguous_copy
@@ -93,6 +94,14 @@ class JaxAdapter(Adapter):
         if self.is_traced(array):
             return bool(jax.default_backend() != "cpu")
         return any(device.platform != "cpu" for device in array.sharding.device_set)
+
+    def device_of(self, array: jax.Array) -> Any:
+        return array.device
+
+    def to_device(self, array: jax.Array, device: Any) -> jax.Array:
+        if not isinstance(device, jax.Device):
+            device = find_device(device, "jax").to("jax")
+        return jax.device_put(array, device)
 
     def is_traced(self, array: jax.Array) -> bool:
         return isinstance(array, jax.core.Tracer)

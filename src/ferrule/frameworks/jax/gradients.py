@@ -36,8 +36,9 @@ def custom_gradient(function: Differentiable, *inputs: jax.Array | None) -> jax.
         saved = [
             v if kept else None for v, kept in zip(values, function.saves(needed), strict=True)
         ]
+        result, residuals = function.forward_and_residuals(values, needed)
         # Residuals are arrays, so the flags travel in their structure.
-        return function.forward(*values), (saved, [() if flag else None for flag in needed])
+        return result, ([*saved, *residuals], [() if flag else None for flag in needed])
 
     def backward(residuals: Any, cotangent: Any) -> tuple[jax.Array | None, ...]:
         if isinstance(cotangent, SymbolicZero):

@@ -8,6 +8,7 @@ from typing import Any, Final, TypeVar
 import numpy.typing as npt
 import paddle
 
+from ferrule.core.devices import device as find_device
 from ferrule.core.dtypes import DType
 from ferrule.frameworks.exchange import to
 from ferrule.frameworks.paddle import arrays, compat, eager, static
@@ -51,6 +52,13 @@ class PaddleAdapter(Adapter):
     def is_contiguous(self, array: Tensor) -> bool:
         return bool(array.is_contiguous())
 
+    def device_of(self, array: Tensor) -> Any:
+        return array.place
+
+    def to_device(self, array: Tensor, device: Any) -> Tensor:
+        wanted = find_device(device, "paddle")
+        return array if find_device(array) == wanted else array.to(wanted.to("paddle"))
+
     def reshape(self, array: Tensor, shape: Shape) -> Tensor:
         return arrays.reshape(array, shape)
 
@@ -61,7 +69,8 @@ class PaddleAdapter(Adapter):
         return array.clone()
 
     def to_numpy(self, array: Tensor) -> npt.NDArray[Any]:
-        return to(array, "numpy")
+        values: npt.NDArray[Any] = to(array, "numpy")
+        return values
 
     def from_numpy(self, array: npt.NDArray[Any], like: Tensor = None) -> Tensor:
         return arrays.from_numpy(array, like)

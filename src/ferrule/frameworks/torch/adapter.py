@@ -16,6 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
 from ferrule.core import cpu
+from ferrule.core.devices import device as find_device
 from ferrule.core.dtypes import UINT8, DType, lanes
 from ferrule.core.errors import Error
 from ferrule.core.memory import stored_shape
@@ -102,6 +103,14 @@ class TorchAdapter(Adapter):
     def is_on_gpu(self, array: Tensor) -> bool:
         return bool(array.is_cuda)
 
+    def device_of(self, array: Tensor) -> Any:
+        return array.device
+
+    def to_device(self, array: Tensor, device: Any) -> Tensor:
+        if not isinstance(device, (str, int, torch.device)):
+            device = find_device(device).to("torch")
+        return array.to(device)
+
     def check_storage(self, array: Tensor, what: str) -> None:
         tensors.check_storage(array, what)
 
@@ -118,6 +127,15 @@ class TorchAdapter(Adapter):
 
     def copy(self, array: Tensor) -> Tensor:
         return array.clone()
+
+    def pad_rows(self, matrix: Tensor, count: int) -> Tensor:
+        return torch.nn.functional.pad(matrix, (0, 0, 0, count))
+
+    def split(self, array: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:
+        return [*array.split([*sizes])]
+
+    def unstack(self, array: Tensor) -> Sequence[Tensor]:
+        return [*array.unbind()]
 
     def scalar(self, value: float, dtype: DType, like: Tensor) -> Tensor:
         # A fill needs no transfer to the device, and leaves the value symbolic under torch.compile.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -51,28 +52,53 @@ def straight_through(source: Tensor, values: Tensor) -> Tensor:
     return values
 
 
+class _Call:
+    #: Which residuals are not None.
+    present: list[bool]
+
+    def __init__(self, function: Differentiable, inputs: Sequence[Tensor | None]) -> None:
+        self.function = function
+        # Under torch.func, only the backward pass learns which need a gradient.
+        is_unknown, is_enabled = compat.functorch_is_active(), torch.is_grad_enabled()
+        self.needed = [
+            tensor is not None and (is_unknown or (is_enabled and tensor.requires_grad))
+            for tensor in inputs
+        ]
+
+
 class _CustomGradient(torch.autograd.Function):  # type: ignore[misc]
+    """Only inputs and outputs can be saved, so the residuals are outputs too."""
+
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(function: Differentiable, *inputs: Tensor | None) -> Tensor:
-        return function.forward(*inputs)
+    def forward(call: _Call, *inputs: Tensor | None) -> tuple[Tensor, ...]:
+        result, residuals = call.function.forward_and_residuals(inputs, call.needed)
+        call.present = [residual is not None for residual in residuals]
+        return result, *[residual for residual in residuals if residual is not None]
 
     @staticmethod
-    def setup_context(context: Any, inputs: Any, output: Tensor) -> None:
-        context.function, *tensors = inputs
-        # Under torch.func, only the backward pass learns which need a gradient.
-        kept = zip(tensors, context.function.saves([True] * len(tensors)), strict=True)
-        context.save_for_backward(*[tensor if is_kept else None for tensor, is_kept in kept])
+    def setup_context(context: Any, inputs: Any, outputs: Any) -> None:
+        context.call, *tensors = inputs
+        call, residuals = context.call, iter(outputs[1:])
+        kept = zip(tensors, call.function.saves(call.needed), strict=True)
+        context.save_for_backward(
+            *[tensor if is_kept else None for tensor, is_kept in kept],
+            *[next(residuals) if is_present else None for is_present in call.present],
+        )
+        context.mark_non_differentiable(*outputs[1:])
+        context.set_materialize_grads(False)
 
     @staticmethod
-    def backward(context: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(context: Any, cotangent: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         needed = context.needs_input_grad[1:]
-        return None, *context.function.backward(context.saved_tensors, cotangent, needed)
+        if cotangent is None:
+            return (None,) * (1 + len(needed))
+        return None, *context.call.function.backward(context.saved_tensors, cotangent, needed)
 
 
 def custom_gradient(function: Differentiable, *inputs: Tensor | None) -> Tensor:
     if torch.compiler.is_exporting():
         # A strict export would keep the forward pass under no_grad, and lose gradients silently.
         return function.forward(*inputs)
-    return _CustomGradient.apply(function, *inputs)
+    return _CustomGradient.apply(_Call(function, inputs), *inputs)[0]

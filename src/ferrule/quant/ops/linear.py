@@ -11,6 +11,7 @@ from ferrule.quant.ops.simulated_linear import simulated_linear
 from ferrule.quant.options import raise_in_trace
 from ferrule.quant.quantized import Quantized
 from ferrule.quant.recipes import Recipe
+from ferrule.quant.training import Training
 
 
 @never_rewritten
@@ -18,7 +19,7 @@ from ferrule.quant.recipes import Recipe
 def linear(
     x: TensorT,
     w: Quantized | Tensor,
-    recipe: Recipe | str | None = None,
+    recipe: Recipe | Training | str | None = None,
     grad_recipe: Recipe | str | None = None,
     *,
     bias: Tensor = None,
@@ -30,14 +31,15 @@ def linear(
     reach `x` and `bias`. With a `recipe`, `x` is quantized too.
 
     If `w` is a PyTorch or JAX array, low-precision training is simulated. Each operand of the
-    forward product and of the two backward ones is quantized by `recipe` along the axis that the
-    product contracts, and dequantized for the framework's matmul. The incoming gradient takes
-    `grad_recipe`, by default `recipe`, and is rounded stochastically if there is a `seed`.
+    forward product and of the two backward ones is quantized along the axis that the product
+    contracts, and dequantized for the framework's matmul. `recipe` is a `recipes.Training`, or one
+    recipe for all. The incoming gradient takes `grad_recipe` if there is one, and is rounded
+    stochastically if there is a `seed`.
     """
     adapter = adapter_for(x, "linear: x")
     y: TensorT
     if not isinstance(w, Quantized):
-        y = adapter.untraced(simulated_linear, (recipe, grad_recipe), (x, w, bias, seed))
+        y = adapter.untraced(simulated_linear, (recipe, grad_recipe), (x, w, None, bias, seed))
         return y
     if grad_recipe is not None or seed is not None:
         message = "linear: grad_recipe and seed are for an unquantized w, but w is a Quantized"
@@ -52,18 +54,26 @@ def linear(
 @saving.saved_in("ferrule")
 def grouped_linear(
     x: TensorT,
-    w: Quantized,
+    w: Quantized | Tensor,
     sizes: Tensor,
-    recipe: Recipe | str | None = None,
+    recipe: Recipe | Training | str | None = None,
     *,
     bias: Tensor = None,
+    seed: int | Tensor = None,
 ) -> TensorT:
     """`linear` for a mixture of experts, with `w[experts, out, in]` and `bias[experts, out]`.
 
     The rows of `x[rows, in]` are sorted by expert. `sizes` says how many each one has, as an int32
-    or int64 array that adds up to `rows`.
+    or int64 array that adds up to `rows`. If `w` is unquantized, each expert trains as a `linear`
+    of its own.
     """
     adapter = adapter_for(x, "grouped_linear: x")
     adapter_for(sizes, "grouped_linear: sizes")
-    y: TensorT = adapter.untraced(packed_linear, (recipe,), (x, w, sizes, bias))
+    y: TensorT
+    if not isinstance(w, Quantized):
+        y = adapter.untraced(simulated_linear, (recipe, None), (x, w, sizes, bias, seed))
+        return y
+    if seed is not None:
+        raise_in_trace(Error, "grouped_linear: seed is for an unquantized w, but w is a Quantized")
+    y = adapter.untraced(packed_linear, (recipe,), (x, w, sizes, bias))
     return y

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ferrule.core.dtypes import DType, DTypeLike, lanes
-from ferrule.core.errors import Code, DeviceError, DTypeError, Error, ShapeError
-from ferrule.kernels.adapter import Adapter, Tensor, adapter_for
+from ferrule.core.dtypes import DTypeLike, lanes
+from ferrule.core.errors import Code, DeviceError, Error, ShapeError
+from ferrule.kernels.adapter import Adapter, Differentiable, Tensor, adapter_for
 from ferrule.quant import arrays, groups, stacks
 from ferrule.quant.formats import FLOAT32, FLOAT_TYPES, WHOLE
 from ferrule.quant.ops import slabs
@@ -19,7 +19,6 @@ from ferrule.quant.quantized import Quantized
 from ferrule.quant.recipes import Recipe, resolve
 from ferrule.quant.sharding import Blocks
 from ferrule.quant.spec import ANY_RANK, QuantizedSpec
-from ferrule.signature.binding import Shape
 from ferrule.signature.sharding import AxisMapping, AxisMappings, Factor, ShardingRule
 
 
@@ -34,7 +33,7 @@ def packed_linear(
         sizes = arrays.to_framework_of(x, sizes, f"{label}: sizes")
     if bias is not None:
         bias = arrays.to_framework_of(x, bias, f"{label}: bias")
-    _check_shapes(label, x, q.shape, sizes, bias)
+    groups.check_operands(label, x, q.shape, sizes, bias)
 
     stacked = grouped and stacks.is_stack(q._spec, q.data, q.scale, q._tensor_scale)
     output = adapter.autocast_type(x) or x.dtype
@@ -53,15 +52,12 @@ def packed_linear(
     return adapter.custom_gradient(product, x, q.data, scale, tensor_scale, sizes, bias)
 
 
-def _check_weight(label: str, adapter: Adapter, q: object, rank: int) -> None:
-    if not isinstance(q, Quantized):
-        raise Error(f"{label}: the weight is expected to be a Quantized, not {type(q).__name__}")
+def _check_weight(label: str, adapter: Adapter, q: Quantized, rank: int) -> None:
     other = adapter_for(q.data)
     if other is not adapter:
         raise DeviceError(
             f"{label}: the weight is expected to hold {adapter.name} arrays like x, but holds "
-            f"{other.name} arrays; convert x with ferrule.to, or rebuild the weight from converted "
-            "arrays with Quantized.from_parts"
+            f"{other.name} arrays; ferrule.to converts either of them"
         )
     if q._spec.storage.colwise or q._spec.axis != -1:
         raise ShapeError(
@@ -73,34 +69,8 @@ def _check_weight(label: str, adapter: Adapter, q: object, rank: int) -> None:
         raise ShapeError(f"{label}: the weight is expected to be {wanted}, but got {q.shape}")
 
 
-def _check_shapes(label: str, x: Tensor, shape: Shape, sizes: Tensor, bias: Tensor) -> None:
-    """The kernel would find the same faults, but name its own arguments."""
-    if sizes is not None and len(x.shape) != 2:
-        raise ShapeError(f"{label}: x is expected to be [rows, in], but got {tuple(x.shape)}")
-    wanted = {"x": (x, (*x.shape[:-1], shape[-1]))}
-    if sizes is not None:
-        wanted["sizes"] = (sizes, shape[:1])
-        found = adapter_for(sizes).describe(sizes).dtype
-        if found.name not in ("int32", "int64"):
-            raise DTypeError(f"{label}: sizes is expected to be int32 or int64, but got {found}")
-    if bias is not None:
-        wanted["bias"] = (bias, shape[:-1])
-        _float_type(f"{label}: dtype of bias", bias.dtype)
-    for name, (array, fitting) in wanted.items():
-        if tuple(array.shape) != fitting:
-            raise ShapeError(
-                f"{label}: shape of {name} is expected to be {fitting} for a weight of shape "
-                f"{shape}, but got {tuple(array.shape)}"
-            )
-
-
-@cache_by_options
-def _float_type(what: str, dtype: DTypeLike) -> DType:
-    return choose_dtype(what, dtype, FLOAT_TYPES)
-
-
-class _Product:
-    """A `Differentiable` of the `Operands`."""
+class _Product(Differentiable):
+    """Its inputs are the `Operands`."""
 
     def __init__(
         self,
@@ -112,8 +82,8 @@ class _Product:
         output: DTypeLike,
     ) -> None:
         self._label = "grouped_linear" if grouped else "linear"
-        self._x_dtype = _float_type(f"{self._label}: dtype of x", x_dtype)
-        self._output = _float_type(f"{self._label}: dtype of x", output)
+        self._x_dtype = arrays.float_type(f"{self._label}: dtype of x", x_dtype)
+        self._output = arrays.float_type(f"{self._label}: dtype of x", output)
         self._spec = spec if spec.rank == ANY_RANK else spec._replace(rank=2)
         self._kind = (grouped, stacked, backward)
         self.operation = Matmul(spec.storage, self._output, tensor_scale_role(spec), *self._kind)

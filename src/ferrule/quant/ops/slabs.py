@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Final
 
 from ferrule.core.dtypes import DType
-from ferrule.core.errors import ShapeError
 from ferrule.kernels.adapter import Tensor, adapter_for
 from ferrule.quant import arrays, groups, stacks
 from ferrule.quant.formats import FLOAT32
@@ -30,7 +29,7 @@ def multiply(operation: Matmul, spec: QuantizedSpec, operands: Operands) -> Tens
         y = _every_group_masked(operation, spec, operands)
     else:
         parts, start = [], 0
-        for group, size in enumerate(_checked_sizes(sizes, x.shape[0])):
+        for group, size in enumerate(groups.checked_sizes(sizes, x.shape[0])):
             if size:
                 parts.append(
                     _times_matrix(operation, spec, operands, x[start : start + size], group)
@@ -40,26 +39,15 @@ def multiply(operation: Matmul, spec: QuantizedSpec, operands: Operands) -> Tens
     return groups.add_bias(y, operands.bias, sizes, operation.output)
 
 
-def _checked_sizes(sizes: Tensor, rows: int) -> list[int]:
-    found: list[int] = adapter_for(sizes).to_numpy(sizes).tolist()
-    if min(found) < 0 or sum(found) != rows:
-        raise ShapeError(
-            f"grouped_linear: sizes are expected to add up to {rows}, the rows of x, with none "
-            f"below 0, but got {found}"
-        )
-    return found
-
-
 def _every_group_masked(operation: Matmul, spec: QuantizedSpec, operands: Operands) -> Tensor:
-    """For sizes that only the device knows. It cannot raise, so wrong sizes give NaN."""
+    """For sizes that only the device knows."""
     x, sizes = operands.x, operands.sizes
     namespace, members = adapter_for(x).namespace, groups.membership(x, sizes)
     y = _times_matrix(operation, spec, operands, x, 0)
     for group in range(1, sizes.shape[0]):
         own = _times_matrix(operation, spec, operands, x, group)
         y = namespace.where(members[group][:, None], own, y)
-    are_valid = (sizes.sum() == x.shape[0]) & (sizes.min() >= 0)
-    return namespace.where(are_valid, y, namespace.full_like(y, math.nan))
+    return namespace.where(groups.are_valid(sizes, x.shape[0]), y, namespace.full_like(y, math.nan))
 
 
 def _times_matrix(

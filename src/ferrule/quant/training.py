@@ -1,0 +1,113 @@
+"""Training recipes: one recipe for each tensor of a linear layer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, Final
+
+from ferrule.core import saving
+from ferrule.core.errors import Error, either
+from ferrule.frameworks import pytrees
+from ferrule.quant.formats import E4M3, E5M2
+from ferrule.quant.options import raise_in_trace
+from ferrule.quant.recipes import (
+    MX,
+    NVFP4,
+    PRESETS,
+    Blockwise,
+    Current,
+    Delayed,
+    Recipe,
+    check_hadamard,
+    label_of,
+    resolve,
+)
+
+
+@saving.saved_in("ferrule.recipes")
+@dataclass(frozen=True, init=False)
+class Training:
+    """The recipes for a layer's input, its weight, and the gradient of its output.
+
+    With `hadamard`, both operands of the weight's gradient get the random Hadamard transform
+    before they are quantized. It spreads their outliers, and cancels in the product.
+    """
+
+    input: Recipe
+    weight: Recipe
+    grad: Recipe
+    hadamard: bool = False
+
+    def __init__(
+        self, input: Recipe | str, weight: Recipe | str, grad: Recipe | str, hadamard: bool = False
+    ) -> None:
+        if not isinstance(hadamard, bool):
+            message = f"Training: hadamard is expected to be True or False, but got {hadamard!r}"
+            raise_in_trace(Error, message)
+        object.__setattr__(self, "input", resolve(input))
+        object.__setattr__(self, "weight", resolve(weight))
+        object.__setattr__(self, "grad", resolve(grad))
+        object.__setattr__(self, "hadamard", hadamard)
+        if hadamard:
+            check_hadamard("Training: input", self.input)
+            check_hadamard("Training: grad", self.grad)
+
+    @property
+    def _recipes(self) -> tuple[Recipe, Recipe, Recipe]:
+        return self.input, self.weight, self.grad
+
+    @property
+    def _is_delayed(self) -> bool:
+        return any(recipe._rule.is_delayed for recipe in self._recipes)
+
+    @property
+    def _label(self) -> str:
+        names = [name for name, known in TRAINING_PRESETS.items() if known == self]
+        if not names and self == Training(self.input, self.input, self.input):
+            return label_of(self.input)
+        return names[0] if names else repr(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"version": saving.VERSION, **vars(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        saving.check_version(state, "Training")
+        vars(self).update({name: state[name] for name in self.__match_args__})
+
+
+pytrees.register(Training)
+
+_PRESETS: Final = {
+    "fp8-training": Training(Current(E4M3), Current(E4M3), Current(E5M2)),
+    "fp8-delayed-training": Training(Delayed(E4M3), Delayed(E4M3), Delayed(E5M2)),
+    "fp8-block-training": Training(Blockwise(E4M3), Blockwise(E4M3, (128, 128)), Blockwise(E4M3)),
+    "mxfp8-training": Training(MX(E4M3), MX(E4M3), MX(E4M3)),
+    "nvfp4-training": Training(NVFP4(), NVFP4((16, 16)), NVFP4(), hadamard=True),
+}
+#: Transformer Engine's recipes, with its defaults.
+TRAINING_PRESETS: Final[Mapping[str, Training]] = MappingProxyType(_PRESETS)
+
+
+def resolve_any(recipe: Recipe | Training | str) -> Recipe | Training:
+    if isinstance(recipe, Training):
+        return recipe
+    if isinstance(recipe, str) and recipe.lower() not in PRESETS:
+        if recipe.lower() not in _PRESETS:
+            presets = either([*PRESETS, *_PRESETS])
+            raise_in_trace(Error, f"unknown recipe {recipe!r}; the presets are {presets}")
+        return _PRESETS[recipe.lower()]
+    return resolve(recipe)
+
+
+def resolve_training(
+    recipe: Recipe | Training | str, grad_recipe: Recipe | str | None = None
+) -> Training:
+    """A single recipe serves all three tensors. `grad_recipe` replaces the gradient's."""
+    found = resolve_any(recipe)
+    if isinstance(found, Recipe):
+        found = Training(found, found, found)
+    if grad_recipe is None:
+        return found
+    return Training(found.input, found.weight, grad_recipe, found.hadamard)
