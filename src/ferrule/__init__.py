@@ -20,7 +20,7 @@ from ferrule.kernels.kernel import Kernel
 from ferrule.kernels.registry import kernel, kernel_name, lookup, op_names
 
 if _typing.TYPE_CHECKING:
-    from ferrule import checkpoint, cuda, distributed, recipes, testing
+    from ferrule import checkpoint, cuda, distributed, nn, recipes, testing
     from ferrule.cuda.errors import CudaError, NcclError
     from ferrule.frameworks.exchange import to
     from ferrule.models.api import from_pretrained, save_pretrained
@@ -71,6 +71,7 @@ __all__ = [
     "linear",
     "load",
     "lookup",
+    "nn",
     "op_names",
     "quantize",
     "recipes",
@@ -95,6 +96,7 @@ _LAZY: dict[str, str] = {
     "quantize": "ferrule.quant.ops.quantize",
     "checkpoint": "ferrule.checkpoint",
     "recipes": "ferrule.recipes",
+    "nn": "ferrule.nn",
     "cuda": "ferrule.cuda",
     "distributed": "ferrule.distributed",
     "CudaError": "ferrule.cuda.errors",

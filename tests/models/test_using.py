@@ -144,8 +144,6 @@ def test_an_adapter_is_saved_alone_and_merges_only_once_the_model_is_dequantized
     for safe in (False, True):
         with pytest.raises(ferrule.Error, match="call dequantize"):
             model.merge_adapter(safe_merge=safe)
-    with pytest.raises(ferrule.Error, match="has adapters"):
-        ferrule.save_pretrained(model, tmp_path / "whole")
     assert torch.equal(logits(model), expected)
     again = need("peft").PeftModel.from_pretrained(load(quantized()), tmp_path)
     again.dequantize()

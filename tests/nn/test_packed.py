@@ -11,7 +11,7 @@ from tests.support import need
 
 torch = need("torch")
 
-from ferrule.nn.packed import PackedLinear, pack  # noqa: E402
+from ferrule.nn.packed import pack  # noqa: E402
 from ferrule.nn.parts import Packed, Part  # noqa: E402
 
 
@@ -20,16 +20,16 @@ class Doubled(torch.nn.Linear):
         return 2 * super().forward(x)
 
 
-def packed(cls=torch.nn.Linear, **options):
+def packed(cls=torch.nn.Linear):
     torch.manual_seed(0)
     layer = cls(64, 32)
     q = ferrule.quantize(layer.weight.detach(), "nvfp4")
-    pack(layer, PackedLinear, {"weight": Packed((Part(q),))}, **options)
+    pack(layer, {"weight": Packed((Part(q),))})
     return layer, q.dequantize()
 
 
 def test_a_subclass_keeps_its_own_forward():
-    layer, values = packed(Doubled, keeps_forward=True)
+    layer, values = packed(Doubled)
     x = torch.randn(3, 64)
 
     torch.testing.assert_close(layer(x), 2 * (x @ values.T + layer.bias))

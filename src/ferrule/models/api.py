@@ -32,9 +32,10 @@ def from_pretrained(
 
 
 def save_pretrained(model: Any, destination: Location, **options: Any) -> Report:
-    """Writes a packed model as a checkpoint with the same codes, and its tokenizer's files.
+    """Writes a packed or converted model as a checkpoint with the codes that it computes with.
 
-    The options are those of `checkpoint.convert`. By default, the dialect is the model's own.
+    Adapters are merged, the tokenizer's files are copied, and the model stays as it is. The
+    options are those of `checkpoint.convert`. By default, the dialect is the model's own.
     """
     require()
     from ferrule.models import saving

@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ferrule.models import divergence, experts
+from ferrule.models import divergence
 from ferrule.models.packing import stored_names
+from ferrule.nn import experts
 from ferrule.nn.packed import PackedModule
 
 
@@ -78,7 +79,7 @@ def _attach(
             expanded[weight] = _Probe(flat, weight, products)
         if not isinstance(module, PackedModule):
             continue
-        if experts.kind_of(module):
+        if experts.form_of(module):
             module._project = functools.partial(_project, module, twin, probes)
             undo.callback(delattr, module, "_project")
         else:

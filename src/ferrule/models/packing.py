@@ -7,14 +7,12 @@ from collections import defaultdict
 
 from torch import nn
 
-from ferrule.models import experts
 from ferrule.models.files import Files
 from ferrule.models.placeholders import Assembly, Placeholder
-from ferrule.nn.packed import PackedEmbedding, PackedLinear, PackedModule, pack
+from ferrule.nn import experts, forms
+from ferrule.nn.packed import KINDS, PackedEmbedding, PackedLinear, pack
 from ferrule.quant.storage import storage_of
 
-#: Subclasses whose own `forward` is the plain product.
-_PLAIN_LINEARS = ("FalconLinear",)
 #: Classes, each with the layer whose weight the model writes to when it runs.
 _REWRITTEN = {"RwkvSelfAttention": "output", "RwkvFeedForward": "value"}
 
@@ -57,10 +55,7 @@ def fill(model: nn.Module, files: Files) -> dict[str, list[str]]:
     for assembly, reason in reasons.items():
         expanded[reason] += [original.name for original in assembly.originals]
     for module, assemblies in packed.items():
-        kind = kind_of(module)
-        assert kind is not None
-        weights = {name: read(assembly) for name, assembly in assemblies.items()}
-        pack(module, kind, weights, keeps_forward=extends_forward(module))
+        pack(module, {name: read(assembly) for name, assembly in assemblies.items()})
     return expanded
 
 
@@ -76,23 +71,8 @@ def stored_names(module: nn.Module) -> dict[str, list[list[str]]]:
     return getattr(module, "_stored_names", {})
 
 
-def kind_of(module: nn.Module) -> type[PackedModule] | None:
-    for plain, kind in ((nn.Linear, PackedLinear), (nn.Embedding, PackedEmbedding)):
-        if isinstance(module, plain):
-            is_plain = type(module).forward is plain.forward
-            is_known = is_plain or type(module).__name__ in _PLAIN_LINEARS
-            return kind if is_known or extends_forward(module) else None
-    return experts.kind_of(module)
-
-
-def extends_forward(module: nn.Module) -> bool:
-    """Whether it is a subclass that leaves the product or the look-up to `super()`."""
-    is_layer = isinstance(module, (nn.Linear, nn.Embedding))
-    return is_layer and "super" in type(module).forward.__code__.co_names
-
-
 def _misfit(module: nn.Module, name: str, assembly: Assembly, files: Files) -> str:
-    kind = kind_of(module)
+    kind = KINDS.get(forms.form_of(module))
     is_layer = kind in (PackedLinear, PackedEmbedding)
     if kind is None or name not in (("weight",) if is_layer else experts.STACKS):
         return f"Ferrule has no packed form of {type(module).__name__}"

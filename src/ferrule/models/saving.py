@@ -7,6 +7,7 @@ import functools
 import json
 import shutil
 import tempfile
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -15,28 +16,36 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
-from transformers.utils import GENERATION_CONFIG_NAME
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, cached_file
 
 from ferrule.checkpoint.conversion import held
 from ferrule.checkpoint.conversion.held import Held
 from ferrule.checkpoint.files.io import reporting
 from ferrule.checkpoint.files.json_io import Json
-from ferrule.checkpoint.files.source import Location
+from ferrule.checkpoint.files.source import Location, open_source
 from ferrule.checkpoint.findings import listed
 from ferrule.checkpoint.model import stacks
 from ferrule.checkpoint.model.families import Architecture
 from ferrule.checkpoint.reports import Report
-from ferrule.core.errors import Code, Error
+from ferrule.core.errors import CheckpointError, Code, Error
+from ferrule.kernels.adapter import adapter_for
 from ferrule.models.placeholders import Assembly, Original, Piece, Placeholder
 from ferrule.models.quantizer import Origin, Quantizer, packed_modules
+from ferrule.nn import export
+from ferrule.nn.layers import unwrapped
 from ferrule.nn.parts import Part
 
 
 def save(model: Any, destination: Location, options: dict[str, Any]) -> Report:
-    model = getattr(model, "_orig_mod", model)  # What torch.compile has wrapped.
-    _require_packed(model)
-    quantizer = getattr(model, "hf_quantizer", None)
-    origin = quantizer.origin if isinstance(quantizer, Quantizer) else Origin()
+    _require_savable(model)
+    model = unwrapped(model)
+    origin, lost = _origin(model)
+    with torch.inference_mode(False), torch.no_grad():
+        model, differences = export.served(model)
+    if not packed_modules(model):
+        raise _refusal("has no packed weights, and no layers that ferrule.nn.convert has converted")
+    for difference in differences:
+        warnings.warn(difference, stacklevel=3)
     config = _config(model)
     layout = stacks.layout_of(Architecture(config, {}))
     with torch.inference_mode(False), torch.no_grad():
@@ -51,25 +60,50 @@ def save(model: Any, destination: Location, options: dict[str, Any]) -> Report:
             weights.update(_held(name, tensor, layout))
     with tempfile.TemporaryDirectory(prefix="ferrule-") as scratch:
         folder = Path(scratch, origin.name)
-        lost = _gather_files(model, origin, folder)
+        lost += _gather_files(model, origin, folder)
         report = held.write(
             weights, folder, config, origin.quantization, origin.metadata, destination, **options
         )
-    return replace(report, source=model.name_or_path, warnings=(*lost, *report.warnings))
+    return replace(
+        report, source=model.name_or_path, warnings=(*differences, *lost, *report.warnings)
+    )
 
 
-def _require_packed(model: Any) -> None:
-    if hasattr(model, "peft_config") and any(hasattr(m, "base_layer") for m in model.modules()):
-        problem = "has adapters, which its own save_pretrained writes; unload them to save the rest"
-    elif not isinstance(model, PreTrainedModel):
-        problem = f"is expected to be a transformers model, but got {type(model).__name__}"
-    elif not packed_modules(model):
-        problem = "has no packed weights; use its own save_pretrained, and `ferrule quantize`"
-    elif any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
-        problem = "is partly offloaded; load it without device_map"
-    else:
-        return
-    raise Error(f"save_pretrained: the model {problem}", code=Code.FAILED_PRECONDITION)
+def _require_savable(given: Any) -> None:
+    model = unwrapped(given) if isinstance(given, torch.nn.Module) else given
+    if getattr(getattr(given, "active_peft_config", None), "is_prompt_learning", False):
+        raise _refusal("has a learned prompt, which cannot be merged into weights")
+    if not isinstance(model, PreTrainedModel):
+        raise _refusal(f"is expected to be a transformers model, but got {type(model).__name__}")
+    tensors = [*model.parameters(), *model.buffers()]
+    if any(tensor.is_meta for tensor in tensors):
+        raise _refusal("is partly offloaded; load it without device_map")
+    if any(adapter_for(tensor).is_sharded(tensor) for tensor in tensors):
+        raise _refusal(
+            "is sharded; load its full state_dict into a model that is converted alike, and cast "
+            "to the param_dtype that it trained in"
+        )
+
+
+def _refusal(problem: str) -> Error:
+    return Error(f"save_pretrained: the model {problem}", code=Code.FAILED_PRECONDITION)
+
+
+def _origin(model: PreTrainedModel) -> tuple[Origin, list[str]]:
+    """With a warning, if transformers loaded the model from files that are gone."""
+    quantizer, name = getattr(model, "hf_quantizer", None), model.name_or_path
+    if isinstance(quantizer, Quantizer):
+        return quantizer.origin, []
+    if not name:
+        return Origin(), []
+    try:
+        revision = getattr(model.config, "_commit_hash", None)
+        config = cached_file(name, CONFIG_NAME, revision=revision, local_files_only=True)
+        source = open_source(Path(config).parent)
+    except (OSError, ValueError, CheckpointError) as error:
+        return Origin(), [f"no tokenizer was copied, as {name} cannot be read: {error}"]
+    companions = {path: source.folder / path for path in source.companions().wanted}
+    return Origin(Path(name).name.strip(".") or "model", companions), []
 
 
 def _config(model: PreTrainedModel) -> Json:

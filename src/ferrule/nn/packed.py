@@ -1,4 +1,4 @@
-"""Modules whose weights stay packed. A plain module becomes one in place, and keeps its class."""
+"""Modules whose weights stay packed."""
 
 from __future__ import annotations
 
@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ferrule.nn import experts, forms
+from ferrule.nn.converted import Converted, become
 from ferrule.nn.parts import Packed, Part
 from ferrule.nn.readonly import ReadOnly, refuse_write
-from ferrule.quant.ops.linear import linear
+from ferrule.quant.ops.linear import grouped_linear, linear
 from ferrule.quant.quantized import Quantized
 from ferrule.quant.recipes import Recipe
 from ferrule.quant.spec import QuantizedSpec
@@ -44,17 +46,18 @@ class _Slot(NamedTuple):
         return self.data, self.scale, self.tensor_scale, self.input_scale
 
 
-class PackedModule(nn.Module):
+class PackedModule(Converted):
     """Holds codes and scales as buffers, in place of some of a plain module's parameters.
 
     One-byte types are held as uint8, which every collective, file format and device can move.
     """
 
+    _prefix = "Packed"
+    _added = ("_slots", "_dtype")
     #: By the parameter's name: its parts, and whether it is transposed.
     _slots: dict[str, tuple[tuple[_Slot, ...], bool]]
     #: The type that the parameters would have.
     _dtype: torch.dtype
-    _plain_class: type[nn.Module]
 
     @property
     def packed_names(self) -> list[str]:
@@ -73,8 +76,7 @@ class PackedModule(nn.Module):
         values = {name: self.packed(name).dequantize(self._dtype) for name in self._slots}
         for key in self.packed_buffers:
             del self._buffers[key]
-        del self._slots, self._dtype
-        self.__class__ = self._plain_class
+        self.restore()
         for name, value in values.items():
             self.register_parameter(name, nn.Parameter(value, requires_grad))
 
@@ -132,10 +134,6 @@ class PackedModule(nn.Module):
             self._buffers.update(held)
         return self
 
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        """Its class has no name that pickle could find."""
-        return _empty, (type(self).__bases__, self._plain_class), self.__getstate__()
-
 
 def parameter(name: str) -> property:
     """A class's attribute for a parameter that may be packed."""
@@ -166,35 +164,50 @@ class PackedEmbedding(PackedModule, nn.Embedding):
         return values.reshape(*input.shape, self.embedding_dim)
 
 
-def pack(
-    module: nn.Module,
-    kind: type[PackedModule],
-    weights: Mapping[str, Packed],
-    *,
-    keeps_forward: bool = False,
-) -> None:
-    """Replaces parameters of `module`, which also becomes a `kind`.
+class _Experts(PackedModule):
+    gate_up_proj, up_proj, down_proj = map(parameter, experts.STACKS)
 
-    With `keeps_forward` its own `forward` stays, and reaches the packed one through `super()`.
-    """
-    plain: Any = type(module)
+    def _project(
+        self, name: str, x: torch.Tensor, numbers: torch.Tensor, sizes: torch.Tensor
+    ) -> torch.Tensor:
+        if name not in self._slots:
+            plain: torch.Tensor = super()._project(name, x, numbers, sizes)
+            return plain
+        products = []
+        for part in self.packed(name).parts:
+            if part.inputs is None or part.input_scale is None:
+                products.append(grouped_linear(x, part.q, sizes, part.inputs))
+            else:
+                products.append(grouped_linear(part.prepared(x, numbers), part.q, sizes))
+        return products[0] if len(products) == 1 else torch.cat(products, -1)
+
+
+class PackedRoutedExperts(_Experts, experts.RoutedExperts):
+    pass
+
+
+class PackedLlama4Experts(_Experts, experts.Llama4Experts):
+    pass
+
+
+KINDS: dict[Any, type[PackedModule]] = {
+    nn.Linear: PackedLinear,
+    nn.Embedding: PackedEmbedding,
+    experts.RoutedExperts: PackedRoutedExperts,
+    experts.Llama4Experts: PackedLlama4Experts,
+}
+
+
+def pack(module: nn.Module, weights: Mapping[str, Packed]) -> None:
+    """Replaces parameters of a module whose form is among the `KINDS`."""
+    kind, keeps_forward = KINDS[forms.form_of(module)], forms.extends_forward(module)
     dtype = module._parameters[next(iter(weights))].dtype
     for name in weights:
         del module._parameters[name]
-    bases: Any = (plain, kind) if keeps_forward else (kind, plain)
-    module.__class__ = _joined(bases, plain)
+    become(module, kind, keeps_forward=keeps_forward)
     module._slots, module._dtype = {}, dtype
     for name, weight in weights.items():
         module._hold(name, weight)
-
-
-@functools.cache
-def _joined(bases: tuple[type, ...], plain: type) -> type:
-    return type(f"Packed{plain.__name__}", bases, {"_plain_class": plain})
-
-
-def _empty(bases: tuple[type, ...], plain: type) -> object:
-    return object.__new__(_joined(bases, plain))
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:

@@ -108,7 +108,7 @@ def for_dialect(model: Model, dialect: Dialect) -> list[Decision]:
 
 def _matching(model: Model, flag: str, pattern: str, warnings: list[str]) -> set[str]:
     try:
-        matches = _matcher(pattern)
+        matches = matcher(pattern)
         found = {w.name for w in model.weights.values() if any(map(matches, w.names))}
     except CheckpointError as error:
         raise CheckpointError(f"{flag}: {error}") from None
@@ -117,7 +117,7 @@ def _matching(model: Model, flag: str, pattern: str, warnings: list[str]) -> set
     return found
 
 
-def _matcher(pattern: str) -> Callable[[str], bool]:
+def matcher(pattern: str) -> Callable[[str], bool]:
     if pattern.startswith("re:"):
         return exact_or_regex([pattern])
     by_parts = parts_or_glob([pattern])

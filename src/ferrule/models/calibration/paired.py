@@ -16,10 +16,10 @@ import torch
 from torch import Tensor, nn
 
 from ferrule.core.errors import CheckpointError, Code
-from ferrule.models import cache, experts, packing
+from ferrule.models import cache, packing
 from ferrule.models.calibration.fitting import Fitter
 from ferrule.models.placeholders import Assembly, Piece, Placeholder
-from ferrule.nn.packed import PackedLinear
+from ferrule.nn import experts, forms
 
 
 def run(
@@ -124,8 +124,8 @@ def _take_placeholders(
         for name, tensor in owner.items():
             if not isinstance(tensor, Placeholder):
                 continue
-            kind, assembly = packing.kind_of(module), tensor.assembly
-            if kind is PackedLinear:
+            kind, assembly = forms.form_of(module), tensor.assembly
+            if kind is nn.Linear:
                 fits = name == "weight" and not assembly.transposed
             else:
                 is_stack = kind in _PAIRED and name in experts.STACKS
@@ -139,10 +139,10 @@ def _take_placeholders(
 
 
 def _pair(module: Any, assemblies: dict[str, Assembly], streams: _Streams) -> None:
-    plain, kind = type(module), _PAIRED[packing.kind_of(module)]
-    bases = (plain, kind) if packing.extends_forward(module) else (kind, plain)
+    plain, kind = type(module), _PAIRED[forms.form_of(module)]
+    bases = (plain, kind) if forms.extends_forward(module) else (kind, plain)
     module.__class__ = type(plain.__name__, bases, {})
-    module._assemblies, module._streams, module._slots = assemblies, streams, {}
+    module._assemblies, module._streams = assemblies, streams
     # For code that reads a weight without calling its layer.
     for name, assembly in assemblies.items():
         module._parameters[name] = Placeholder(assembly, torch.float32)
@@ -205,7 +205,7 @@ class _Llama4Experts(experts.Llama4Experts):
 
 
 _PAIRED: dict[object, type[nn.Module]] = {
-    PackedLinear: _Linear,
+    nn.Linear: _Linear,
     experts.RoutedExperts: _RoutedExperts,
     experts.Llama4Experts: _Llama4Experts,
 }

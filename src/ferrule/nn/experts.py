@@ -1,36 +1,25 @@
-"""transformers' modules of stacked experts, with packed stacks."""
+"""What transformers' modules of stacked experts compute. Subclasses replace the products."""
 
 from __future__ import annotations
 
 import torch
 from torch import nn
 
-from ferrule.nn.packed import PackedModule, parameter
-from ferrule.quant.ops.linear import grouped_linear
+from ferrule.nn.converted import plain_class
 
 STACKS = ("gate_up_proj", "up_proj", "down_proj")
 
 
-class _Experts(PackedModule):
-    gate_up_proj, up_proj, down_proj = map(parameter, STACKS)
-
+class _Experts(nn.Module):
     def _project(
         self, name: str, x: torch.Tensor, experts: torch.Tensor, sizes: torch.Tensor
     ) -> torch.Tensor:
         """The rows of `x` are sorted by their `experts`, and each of those has `sizes` of them."""
-        if name not in self._slots:
-            stack = self._parameters[name]
-            pairs = zip(
-                x.split(sizes.tolist()), stack if is_transposed(self) else stack.mT, strict=True
-            )
-            return torch.cat([rows @ matrix for rows, matrix in pairs])
-        products = []
-        for part in self.packed(name).parts:
-            if part.inputs is None or part.input_scale is None:
-                products.append(grouped_linear(x, part.q, sizes, part.inputs))
-            else:
-                products.append(grouped_linear(part.prepared(x, experts), part.q, sizes))
-        return products[0] if len(products) == 1 else torch.cat(products, -1)
+        stack = self._parameters[name]
+        pairs = zip(
+            x.split(sizes.tolist()), stack if is_transposed(self) else stack.mT, strict=True
+        )
+        return torch.cat([rows @ matrix for rows, matrix in pairs])
 
 
 class RoutedExperts(_Experts):
@@ -72,7 +61,7 @@ class Llama4Experts(_Experts):
         return self._project("down_proj", up * self.act_fn(gate), experts, sizes)
 
 
-def kind_of(module: nn.Module) -> type[PackedModule] | None:
+def form_of(module: nn.Module) -> type[nn.Module] | None:
     if _is_llama4(module):
         return Llama4Experts
     return RoutedExperts if hasattr(module, "has_gate") and hasattr(module, "_apply_gate") else None
@@ -83,5 +72,16 @@ def is_transposed(module: nn.Module) -> bool:
     return _is_llama4(module) or bool(module.is_transposed)
 
 
+def is_interleaved(module: nn.Module) -> bool:
+    """Whether the rows of the gate and of the up projection alternate, as in gpt-oss."""
+    return not getattr(module, "is_concatenated", True)
+
+
+def projections(module: nn.Module, stack: str) -> tuple[str, ...]:
+    """The weights whose rows follow each other in each matrix of a stack."""
+    is_joined = stack == "gate_up_proj" and not is_interleaved(module)
+    return ("gate_proj", "up_proj") if is_joined else (stack,)
+
+
 def _is_llama4(module: nn.Module) -> bool:
-    return type(module).__name__.removeprefix("Packed") == "Llama4TextExperts"
+    return plain_class(module).__name__ == "Llama4TextExperts"

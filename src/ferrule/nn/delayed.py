@@ -1,0 +1,86 @@
+"""The state of delayed scaling for the tensors of a layer, or of each of its experts.
+
+Only the backward pass changes it. So a forward pass that activation checkpointing repeats gives
+the same values, and evaluating a model leaves it as it was.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ferrule.quant.delayed import DelayedState
+from ferrule.quant.recipes import Delayed
+from ferrule.quant.training import Training
+
+_TENSORS = ("input", "weight", "grad")
+
+
+class States:
+    """They are no buffers, which `to` would cast, and `state_dict` would list."""
+
+    def __init__(self, training: Training, count: int) -> None:
+        like = torch.empty(0, device="cpu")
+        self._each = [
+            recipe.init(count, like=like) if isinstance(recipe, Delayed) else None
+            for recipe in training._recipes
+        ]
+
+    def on(self, device: torch.device) -> tuple[DelayedState | None, ...]:
+        if any(state is not None and state.history.device != device for state in self._each):
+            with torch.inference_mode(False):
+                self._each = [s and s._mapped(lambda tensor: tensor.to(device)) for s in self._each]
+        return tuple(self._each)
+
+    def saved(self) -> dict[str, torch.Tensor]:
+        return {name: tensor.clone() for name, tensor in self._tensors().items()}
+
+    def load(self, saved: Mapping[str, torch.Tensor]) -> None:
+        """A state of another recipe is passed over, as the weights may go on with any."""
+        own = self._tensors()
+        if {name: t.shape for name, t in saved.items()} == {n: t.shape for n, t in own.items()}:
+            for name, tensor in own.items():
+                tensor.copy_(saved[name])
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        return {
+            f"{tensor}.{field}": array
+            for tensor, state in zip(_TENSORS, self._each, strict=True)
+            if state is not None
+            for field, array in state._flatten()[0].items()
+        }
+
+
+def multipliers(
+    training: Training, learns: bool, weight: torch.Tensor, states: Sequence[DelayedState | None]
+) -> torch.Tensor:
+    """float32[count, 3] for `simulated_linear`. If it `learns`, their gradient updates `states`."""
+    return _Update.apply(training, states, weight) if learns else _joined(states)
+
+
+def _joined(states: Sequence[DelayedState | None]) -> torch.Tensor:
+    any_one = next(state for state in states if state is not None)
+    return torch.cat([(any_one if state is None else state).multiplier for state in states], 1)
+
+
+class _Update(torch.autograd.Function):
+    """The weight only ties it into the graph."""
+
+    @staticmethod
+    def forward(
+        context: Any, training: Training, states: Sequence[DelayedState | None], _: torch.Tensor
+    ) -> torch.Tensor:
+        context.training, context.states = training, states
+        return _joined(states)
+
+    @staticmethod
+    def backward(context: Any, maxima: torch.Tensor) -> tuple[None, ...]:
+        each = zip(context.training._recipes, context.states, maxima.unbind(1), strict=True)
+        for recipe, state, amax in each:
+            if state is not None:
+                new = recipe.update(state, amax)
+                state.multiplier.copy_(new.multiplier)
+                state.history.copy_(new.history)
+        return None, None, None
