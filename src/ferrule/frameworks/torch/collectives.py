@@ -8,7 +8,7 @@ import hashlib
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 import torch
@@ -27,10 +27,33 @@ _OPENING: Final = 256
 _DESCRIPTION_BYTES: Final = 512
 # Far from the tags that programs give their own messages.
 _TAG: Final = 0x46455200
+_BACKGROUND_TAG: Final = _TAG + 0x80
 # NCCL's timed wait sleeps for a millisecond at a time. After this long, that adds at most 1%.
 _SPIN_SECONDS: Final = 0.1
 # Newer versions of torch deprecate the second name in favour of the first.
 _all_gather: Final = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
+
+class Route(NamedTuple):
+    """Stands for `group` in a call that Ferrule makes on a program's behalf."""
+
+    group: Any
+    #: Names the call in errors. The ranks compare it too.
+    caller: str
+    #: For a second thread, where `goes_by_pairs`. gloo matches collectives by their order, which
+    #: two threads cannot keep, so such a call sends only messages with tags of its own.
+    in_background: bool = False
+    #: Whether an earlier call has compared the ranks' arguments, so that the host need not wait.
+    agreed: bool = False
+
+
+def goes_by_pairs(array: torch.Tensor, group: Any) -> bool:
+    return array.is_cpu and "cpu:gloo" in dist.get_backend_config(group)
+
+
+def goes_on_stream(array: torch.Tensor, group: Any) -> bool:
+    """Whether the collectives are queued on a stream, which can wait in the host's place."""
+    return f"{array.device.type}:nccl" in dist.get_backend_config(group)
 
 
 class TorchCommunicator(Communicator):
@@ -39,14 +62,13 @@ class TorchCommunicator(Communicator):
     def __init__(self, caller: str, array: torch.Tensor, group: Any, timeout: float) -> None:
         if is_sharded(array):
             raise DeviceError(f"{caller}: it takes each rank's own tensor; use DTensor.to_local()")
-        self._caller, self._device = caller, array.device
-        self._group, self._timeout = _process_group(caller, group), timeout
+        route = group if isinstance(group, Route) else Route(group, caller)
+        self._caller, self._device = route.caller, array.device
+        self._group, self._timeout = process_group(route.caller, route.group), timeout
         self.size = self._group.size()
-        backends = dist.get_backend_config(self._group)
-        self._by_pairs = array.is_cpu and "cpu:gloo" in backends
-        #: Whether the collectives are queued on a stream, which can wait in the host's place.
-        self._on_stream = f"{array.device.type}:nccl" in backends
-        self._agreed = False
+        self._by_pairs = goes_by_pairs(array, self._group)
+        self._on_stream = goes_on_stream(array, self._group)
+        self._in_background, self._agreed = route.in_background, route.agreed
 
     @property
     def rank(self) -> int:
@@ -57,14 +79,15 @@ class TorchCommunicator(Communicator):
         try:
             yield
         except Error as error:
-            with contextlib.suppress(Error):
-                self.agree(f"that failed with: {error}")
+            if not self._agreed:
+                with contextlib.suppress(Error):
+                    self.agree(f"that failed with: {error}")
             raise
 
     def agree(self, description: str, values: Tensor = None) -> Tensor:
         if self._agreed:  # The ranks have compared this call already, so the host reads nothing.
             largest = values.clone()
-            self._finish(lambda: self._start_maximum(largest))
+            self._maximize(largest)
             return largest
         description = f"{self._caller} {description}"
         own = _fingerprint(description)
@@ -77,12 +100,12 @@ class TorchCommunicator(Communicator):
         message[: len(own)].copy_(words, non_blocking=True)
         if count:
             message[len(own) : len(own) + count] = values
-        self._finish(lambda: self._start_maximum(message[:_OPENING]), for_host=True)
+        self._maximize(message[:_OPENING], for_host=True)
         if message[: len(own)].tolist() != own:
             raise self._disagreement(description)
         self._agreed = True
         if len(message) > _OPENING:
-            self._finish(lambda: self._start_maximum(message[_OPENING:]))
+            self._maximize(message[_OPENING:])
         return message[len(own) : len(own) + count]
 
     def gather(self, parts: Sequence[Tensor]) -> list[Tensor]:
@@ -151,10 +174,11 @@ class TorchCommunicator(Communicator):
         to receive queues behind the data that it sends. Here all receives are posted first.
         """
         peers = [(self.rank + step) % self.size for step in range(1, self.size)]
+        tag = _BACKGROUND_TAG if self._in_background else _TAG
 
         def start() -> list[Any]:
             works = [
-                move([rows[peer]], peer, _TAG + index)
+                move([rows[peer]], peer, tag + index)
                 for move, tensors in ((self._group.recv, incoming), (self._group.send, outgoing))
                 for index, rows in enumerate(tensors)
                 for peer in peers
@@ -165,6 +189,13 @@ class TorchCommunicator(Communicator):
             return works
 
         self._finish(start)
+
+    def _maximize(self, values: torch.Tensor, *, for_host: bool = False) -> None:
+        """Overwrites `values` with the largest on any rank."""
+        if self._in_background:
+            values.copy_(self.gather([values])[0].amax(0))
+        else:
+            self._finish(lambda: self._start_maximum(values), for_host=for_host)
 
     def _start_maximum(self, values: torch.Tensor) -> list[Any]:
         options = dist.AllreduceOptions()
@@ -210,7 +241,7 @@ def _spin_until_complete(work: Any) -> None:
         time.sleep(0)
 
 
-def _process_group(caller: str, group: Any) -> Any:
+def process_group(caller: str, group: Any) -> Any:
     if not dist.is_initialized():
         raise Error(
             f"{caller}: there is no process group; call torch.distributed.init_process_group first",
