@@ -31,7 +31,11 @@ FRAMEWORKS: Final = {
     ),
     "raw": Framework("numpy", "all", ("ferrule.RawArray",), ("adapter", "exchange")),
     "torch": Framework(
-        "torch", "torch", ("torch.Tensor",), (*_COMMON, "collectives", "pytrees"), "torch._dynamo"
+        "torch",
+        "torch",
+        ("torch.Tensor",),
+        (*_COMMON, "collectives", "ddp", "pytrees"),
+        "torch._dynamo",
     ),
     "jax": Framework(
         "jax",

@@ -6,10 +6,11 @@ PyTorch rank waits for the others in each step.
 """
 
 from ferrule.core import saving as _saving
+from ferrule.distributed.ddp import ddp_hook
 from ferrule.distributed.gather import all_gather
 from ferrule.distributed.maxima import amax
 from ferrule.distributed.reduce import all_reduce, reduce_scatter
 
-__all__ = ["all_gather", "all_reduce", "amax", "reduce_scatter"]
+__all__ = ["all_gather", "all_reduce", "amax", "ddp_hook", "reduce_scatter"]
 
 _saving.answer_for(__name__, "gathering", "reducing")

@@ -35,9 +35,14 @@ def connect(caller: str, array: Tensor, group: object, timeout: object) -> Commu
     framework = adapter_for(array, f"{caller}: the tensor").name
     if framework not in frameworks.having("collectives"):
         raise DeviceError(f"{caller}: it takes PyTorch and JAX arrays, but got a {framework} array")
+    seconds = checked_timeout(caller, timeout)
+    module = frameworks.load(framework, "collectives")
+    return module.connect(caller, array, group, seconds)  # type: ignore[no-any-return]
+
+
+def checked_timeout(caller: str, timeout: object) -> float:
     if not isinstance(timeout, numbers.Real) or not 0.001 <= float(timeout) <= 10**6:
         raise Error(
             f"{caller}: timeout is expected to be 0.001 to 1e6 seconds, but got {timeout!r}"
         )
-    module = frameworks.load(framework, "collectives")
-    return module.connect(caller, array, group, float(timeout))  # type: ignore[no-any-return]
+    return float(timeout)
