@@ -22,6 +22,8 @@ RECIPES = {
     "fp8-block": ("fp8-block", "compact", 1),
     "fp8": ("fp8", "compact", 2),
 }
+#: The recipes that are also measured with the Hadamard transform, without a seed and with one.
+HADAMARD = ("mxfp8", "nvfp4")
 
 
 def rivals():
@@ -106,6 +108,13 @@ def rows(x, calls, with_torchao):
             share, cells = measure(job, rival, moved)
             judged = f"{target:.0%}: {verdict(share >= target)}"
             yield [name, layout, *cells, judged if x.is_cuda and x.shape == SHAPE else ""]
+        if name in HADAMARD:
+            both = functools.partial(ferrule.quantize, x, recipe, "both", scale_layout)
+            seed = torch.tensor([1], device=x.device)
+            for label, given in (("both, Hadamard", None), ("both, Hadamard, seed", seed)):
+                job = functools.partial(both, seed=given, hadamard=True)
+                moved = reads * x.nbytes + stored_bytes(job())
+                yield [name, label, *measure(job, None, moved)[1], ""]
         q = ferrule.quantize(x, recipe, "rowwise", scale_layout)
         yield [name, "dequantize", *measure(q.dequantize, None, x.nbytes + stored_bytes(q))[1], ""]
 

@@ -33,6 +33,14 @@ def test_every_bfloat16_in_every_format(on_gpu):
         np.testing.assert_array_equal(codes, quant_reference.cast(x.astype("f4"), element), element)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_the_hadamard_transform_of_extreme_values(on_gpu, dtype):
+    x = cases.hadamard_matrix((160, 77), dtype)
+    found, wanted = (ferrule.quantize(a, "mxfp8", "colwise", hadamard=True) for a in (on_gpu(x), x))
+    quant_vectors.assert_same_bits(quant_vectors.host(found.data), wanted.data)
+    quant_vectors.assert_same_bits(quant_vectors.host(found.scale), wanted.scale)
+
+
 def test_a_large_round_trip_under_jax_jit_matches_the_cpu(jax):
     x = np.random.default_rng(0).standard_normal((2048, 4096)).astype(ml_dtypes.bfloat16)
 

@@ -23,6 +23,19 @@ def test_a_round_trip_in_both_directions(on_gpu, device, recipe):
         assert_same_bits(host(found.dequantize("float32")), wanted.dequantize("float32"))
 
 
+@pytest.mark.parametrize(("recipe", "seed"), [("mxfp8", None), ("nvfp4", None), ("nvfp4", 7)])
+def test_the_hadamard_transform_in_the_colwise_direction(on_gpu, device, recipe, seed):
+    def quantize(x):
+        return ferrule.quantize(x, recipe, "both", "swizzled", seed=seed, hadamard=True)
+
+    x = X.astype(ml_dtypes.bfloat16)
+    for found, wanted in zip(quantize(on_gpu(x)), quantize(x), strict=True):
+        assert ferrule.device(found.data).type == device
+        assert_same_bits(host(found.data), host(wanted.data))
+        assert_same_bits(host(found.scale), host(wanted.scale))
+        assert_same_bits(host(found.dequantize("float32")), wanted.dequantize("float32"))
+
+
 def test_delayed_scaling_keeps_its_state_on_the_device(on_gpu, device):
     recipe = ferrule.recipes.Delayed("e4m3", history_len=4)
 

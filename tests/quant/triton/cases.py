@@ -19,6 +19,7 @@ from ferrule.quant.formats import (
 from ferrule.quant.ops.amax import Amax
 from ferrule.quant.ops.delayed_update import DelayedUpdate
 from ferrule.quant.ops.dequantize import Dequantize
+from ferrule.quant.ops.hadamard_amax import HadamardAmax
 from ferrule.quant.ops.operation import usual_rule
 from ferrule.quant.ops.quantize import Quantize
 from ferrule.quant.ops.relayout import Relayout
@@ -69,6 +70,11 @@ RECIPES = [
         if options
     ),
 ]
+HADAMARD_RECIPES = [
+    recipe
+    for recipe in RECIPES
+    if recipe._format.has_byte_scales and not recipe._format.has_2d_blocks
+]
 
 
 def scale_layouts(recipe):
@@ -77,10 +83,10 @@ def scale_layouts(recipe):
     return ("compact", "padded", "swizzled")[: 1 + padded + format.has_byte_scales]
 
 
-def quantizer(recipe, layout, scale_layout, stochastic=False):
+def quantizer(recipe, layout, scale_layout, stochastic=False, hadamard=False):
     directions = {"rowwise": [False], "colwise": [True], "both": [False, True]}[layout]
     storages = tuple(storage_of(recipe._format, colwise, scale_layout) for colwise in directions)
-    return Quantize(storages, recipe._rule, stochastic)
+    return Quantize(storages, recipe._rule, stochastic, hadamard)
 
 
 def dequantizer(recipe, colwise, scale_layout, output, role=""):
@@ -99,6 +105,11 @@ def tensor_scale(recipe):
 def quantizers(recipe):
     options = itertools.product(LAYOUTS, scale_layouts(recipe), (False, True))
     return [quantizer(recipe, *chosen) for chosen in options]
+
+
+def hadamard_quantizers(recipe):
+    options = itertools.product(LAYOUTS[1:], scale_layouts(recipe), (False, True))
+    return [quantizer(recipe, *chosen, hadamard=True) for chosen in options]
 
 
 def dequantizers(recipe):
@@ -137,9 +148,11 @@ def _some(make, recipes, count):
 def covering_variants():
     return [
         Amax(),
+        HadamardAmax(),
         *tensor_scales(),
         *updates()[:: 1 if FULL else 5],
         *_some(quantizers, RECIPES, 2),
+        *_some(hadamard_quantizers, HADAMARD_RECIPES, 1),
         *_some(dequantizers, STORAGES, 2),
         *_some(relayouts, STORAGES, 2),
     ]
@@ -156,6 +169,10 @@ def _number(variant):
 def ragged_shape(variant):
     """More than one tile, and as odd as the variant allows."""
     format = _format_of(variant)
+    if isinstance(variant, HadamardAmax):
+        return 144, 149
+    if getattr(variant, "hadamard", False) and len(variant.storages) == 1:
+        return 160, 77
     if format is None or format.has_byte_scales:
         return 160, 96
     return (134, 150) if format.element == E2M1 else (131, 149)
@@ -186,6 +203,17 @@ def matrix(shape, dtype, random):
     return x.astype(ferrule.dtype(dtype).to("numpy"))
 
 
+def hadamard_matrix(shape, dtype):
+    """Columns of different magnitudes, with sums that cancel, underflow and overflow."""
+    random, info = np.random.default_rng(0), ml_dtypes.finfo(dtype)
+    x = random.standard_normal(shape) * 2.0 ** random.integers(-9, 9, shape[1])
+    x[:, 0], x[:, 1], x[:, 2] = 0.0, -0.0, 1.1
+    x[:, 3] = random.integers(-9, 9, len(x)) * float(info.smallest_subnormal)
+    x[:, 4] = random.choice([-1, 1], len(x)) * float(info.max)
+    x[5, 5], x[9, 6], x[3, 7], x[12, 7] = np.nan, np.inf, np.inf, -np.inf
+    return x.astype(dtype)
+
+
 def _quantizer_inputs(variant, shape, dtype, random):
     x = matrix(shape, dtype, random)
     inputs = [x]
@@ -193,6 +221,8 @@ def _quantizer_inputs(variant, shape, dtype, random):
         inputs.append(np.float32([37.3]))
     elif variant.format.has_tensor_scale:
         inputs.append(ferrule.amax(x) if random.random() < 0.3 else np.float32([5.7]))
+        if variant.hadamard and len(variant.storages) == 2:
+            inputs.append(np.float32([8.3]))
     if variant.stochastic:
         inputs.append(np.array([SEEDS[_number(variant) // 3 % len(SEEDS)]]))
     return inputs
@@ -222,6 +252,11 @@ def input_sets(variant, shape, dtype=None):
     match variant:
         case Amax():
             return [[matrix(shape, dtype, random)], [np.full(3, np.nan, np.float32).astype(dtype)]]
+        case HadamardAmax():
+            # Infinity would hide every other value.
+            finite = random.standard_normal(shape).astype(ferrule.dtype(dtype).to("numpy"))
+            finite[::23, ::3] = np.nan
+            return [[matrix(shape, dtype, random)], [finite], [np.full_like(finite[:16], np.nan)]]
         case TensorScale():
             return [[np.float32([amax])] for amax in special]
         case DelayedUpdate():

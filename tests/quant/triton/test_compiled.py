@@ -12,6 +12,7 @@ import ferrule
 from ferrule.quant.formats import E2M1, E2M3, E3M2, E4M3, E5M2
 from ferrule.quant.ops.amax import Amax
 from ferrule.quant.ops.delayed_update import DelayedUpdate
+from ferrule.quant.ops.hadamard_amax import HadamardAmax
 from ferrule.recipes import MX, Current, Delayed
 from tests.cuda.device_arrays import put
 from tests.cuda.stand_in import CAPABILITIES, SM_80, SM_90, SM_100, package_path
@@ -35,6 +36,7 @@ _EVERYWHERE = [
     (quantizer(nvfp4(), "rowwise", "swizzled"), "bfloat16"),
     (quantizer(blockwise((1, 128), pow2=True), "both", "padded"), "float32"),
     (dequantizer(nvfp4(), True, "swizzled", "bfloat16", "amax"), None),
+    (quantizer(nvfp4(), "both", "swizzled", hadamard=True), "bfloat16"),
 ]
 # Every other kernel and branch, on the targets in turn.
 _SOMEWHERE = [
@@ -50,6 +52,9 @@ _SOMEWHERE = [
     (tensor_scale(Current(E4M3)), None),
     (relayout(MX(E4M3), True, "compact", "swizzled"), None),
     (dequantizer(blockwise((128, 128), E5M2), True, "padded", "float32"), None),
+    (quantizer(MX(E4M3), "both", "padded", hadamard=True), "float32"),
+    (quantizer(nvfp4(1, "search"), "both", "swizzled", stochastic=True, hadamard=True), "bfloat16"),
+    (HadamardAmax(), "bfloat16"),
 ]
 if cases.FULL:
     CASES = [(variant, None, target) for variant in cases.covering_variants() for target in TARGETS]
@@ -86,6 +91,14 @@ def test_odd_sizes_and_addresses_stay_within_their_arrays(driver, tmp_path):
 
     variant = quantizer(blockwise((1, 128)), "both", "padded")
     cases.assert_matches_cpu(variant, misaligned, (131, 149), "bfloat16")
+    assert_no_spills({launch.binary for launch in driver.launches}, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "variant", [HadamardAmax(), quantizer(MX(E2M1), "colwise", "compact", hadamard=True)], ids=label
+)
+def test_the_hadamard_transform_of_an_odd_width(driver, tmp_path, variant):
+    cases.assert_matches_cpu(variant, functools.partial(put, index=SM_90), (96, 77), "float16")
     assert_no_spills({launch.binary for launch in driver.launches}, tmp_path)
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import ferrule
 from ferrule import recipes
+from ferrule.quant.ops.hadamard_amax import HadamardAmax
 from tests.cuda.device_arrays import put
 from tests.cuda.stand_in import INTERPRETER
 from tests.quant import reference as quant_reference
@@ -64,6 +65,50 @@ def test_other_blocks_match_the_cpu(block):
     recipe = cases.blockwise(block)
     cases.assert_matches_cpu(cases.quantizer(recipe, "both", "padded"), on_device)
     cases.assert_matches_cpu(cases.dequantizer(recipe, True, "compact", "float32"), on_device)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize(
+    ("name", "kind", "element", "layout", "width", "kernels"),
+    [
+        ("mxfp8", "mx", "e4m3", "colwise", 37, ["quantize_tiles"]),
+        ("nvfp4", "nvfp4", "e2m1", "colwise", 37, ["hadamard_amax", "quantize_tiles"]),
+        ("nvfp4", "nvfp4", "e2m1", "both", 48, ["hadamard_amax", "quantize_tiles"]),
+    ],
+)
+def test_the_hadamard_transform_matches_the_reference(
+    driver, name, kind, element, layout, width, kernels, dtype
+):
+    x = cases.hadamard_matrix((32, width), dtype)
+    if layout == "both":  # Finite maxima, which differ between the directions.
+        x[:, 4] = x[:, 6:8] = 0
+    found = ferrule.quantize(on_device(x), name, layout, hadamard=True)
+    assert [launch.name for launch in driver.launches] == kernels
+    with np.errstate(all="ignore"):
+        sources = {False: x, True: quant_reference.hadamard(x)}
+    for q in found if layout == "both" else [found]:
+        colwise = q.layout == "colwise"
+        wanted = quant_reference.quantize(sources[colwise], kind, element, colwise=colwise)
+        stored = quant_reference.stored(wanted, kind, element, colwise=colwise)
+        for actual, expected in zip((q.data, q.scale), stored, strict=True):
+            quant_vectors.assert_same_bits(quant_vectors.host(actual).view(np.uint8), expected)
+        if kind == "nvfp4":
+            largest = quant_reference.amax(sources[colwise].astype(np.float32))
+            assert quant_vectors.host(q.amax) == largest
+
+
+def test_the_hadamard_transform_sums_in_the_order_of_the_reference():
+    """Codes are too coarse to show the order, but a float32 maximum has every bit."""
+    for x in np.random.default_rng(0).standard_normal((16, 16, 1), np.float32):
+        _, found = HadamardAmax().kernel()(on_device(x))
+        assert quant_vectors.host(found) == quant_reference.amax(quant_reference.hadamard(x))
+
+
+@pytest.mark.parametrize("shape", [(0, 32), (32, 0)])
+def test_the_hadamard_transform_of_an_empty_tensor(shape):
+    variant = cases.quantizer(cases.nvfp4(), "both", "swizzled", hadamard=True)
+    cases.assert_matches_cpu(variant, on_device, shape)
+    cases.assert_matches_cpu(HadamardAmax(), on_device, shape)
 
 
 def test_a_row_longer_than_one_block():

@@ -13,7 +13,7 @@ from ferrule.core.dtypes import DType
 from ferrule.quant.formats import WHOLE
 from ferrule.quant.ops.quantize import Quantize
 from ferrule.quant.storage import Storage
-from ferrule.quant.triton import elements, launches, scales, tiles
+from ferrule.quant.triton import elements, hadamard, launches, scales, tiles
 from ferrule.quant.triton.amax import raise_amax
 from ferrule.quant.triton.constants import (
     Tile,
@@ -78,6 +78,7 @@ def _quantize_direction(
 def quantize_tiles(
     x: tl.tensor,
     tensor: tl.tensor,
+    second_tensor: tl.tensor,
     seed: tl.tensor,
     data: tl.tensor,
     scale: tl.tensor,
@@ -94,12 +95,15 @@ def quantize_tiles(
     STORAGE: tl.constexpr,
     SECOND: tl.constexpr,
     GATHERED: tl.constexpr,
+    HADAMARD: tl.constexpr,
     CAPABILITY: tl.constexpr,
 ) -> None:
     """Reads a tile once, and writes the codes and scales of one direction or two.
 
     `tensor` is the multiplier or NVFP4's amax. With GATHERED, `scale` holds each block's amax and
     is only read. `tensor_scale` and `amax`, which starts as zero, are outputs of delayed scaling.
+    With HADAMARD the last direction holds the transform, and `second_tensor` is NVFP4's amax for
+    the second of two.
 
     `x_columns` is `n` again. If the compiler knew, it would keep every offset of the loads in
     registers for the stores, and spill where an odd width allows no vectors.
@@ -113,10 +117,16 @@ def quantize_tiles(
         raise_amax(amax, values)
         if tl.program_id(0) == 0:
             tl.store(tensor_scale, scales.over(1.0, common))
+    if HADAMARD and SECOND is None:
+        values = hadamard.transform(values, TILE).to(x.dtype.element_ty).to(tl.float32)
     _quantize_direction(
         values, random, common, data, scale, where, RULE, TILE, STORAGE, GATHERED, CAPABILITY
     )
     if SECOND is not None:
+        if HADAMARD:
+            values = hadamard.transform(values, TILE).to(x.dtype.element_ty).to(tl.float32)
+        if second_tensor is not None:
+            common = tl.load(second_tensor)
         _quantize_direction(
             values,
             random,
@@ -223,6 +233,7 @@ def _over_tiles(
             rows = f"max({rows}, {down} * {seen.cell_rows})"
             columns = f"max({columns}, {across} * {seen.cell_columns})"
     per_tensor = "amax" if format.has_tensor_scale else "multiplier"
+    has_two_maxima = operation.hadamard and format.has_tensor_scale and len(chosen) == 2
     return launches.tiled(
         quantize_tiles,
         tile,
@@ -231,18 +242,20 @@ def _over_tiles(
         **values,
         **launches.matrix("x", tile.rows == 1),
         tensor=per_tensor if format.needs_amax else None,
+        second_tensor="colwise_amax" if has_two_maxima else None,
         x_columns="n",
         seed="seed" if operation.stochastic else None,
         tensor_scale="scale" if is_delayed else None,
         amax="amax" if is_delayed else None,
         RULE=rule_constants(format, operation.rule, input_type),
         GATHERED=gathered,
+        HADAMARD=operation.hadamard,
     )
 
 
 def implementation(operation: Quantize, types: Mapping[str, DType]) -> TritonImplementation:
     storages = operation.storages
-    heavy = operation.stochastic or operation.rule.name == "search"
+    heavy = operation.stochastic or operation.hadamard or operation.rule.name == "search"
     rule = rule_constants(operation.format, operation.rule, types["T"])
 
     def over_tiles(chosen: Sequence[Storage], tile: Tile, gathered: bool = False) -> Launch:
@@ -255,6 +268,7 @@ def implementation(operation: Quantize, types: Mapping[str, DType]) -> TritonImp
     together = tile_around(storages, heavy=heavy)
     if together and not is_crowded(together, storages):
         return TritonImplementation([over_tiles(storages, together)])
+    assert not operation.hadamard, "the blocks of MX and NVFP4 fit in one tile"
 
     steps, zero = [], []
     for storage in storages:

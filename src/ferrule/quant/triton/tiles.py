@@ -29,7 +29,8 @@ def cells(across: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _rows(TILE: tl.constexpr) -> tl.tensor:
+def row_numbers(TILE: tl.constexpr) -> tl.tensor:
+    """The row that each position of the tile holds."""
     THREADS: tl.constexpr = TILE.rows // TILE.depth
     position = tl.arange(0, TILE.rows)
     return position % THREADS * TILE.depth + position // THREADS
@@ -38,7 +39,7 @@ def _rows(TILE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def indices(top: tl.tensor, left: tl.tensor, n: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
     """Each element's row-major index, modulo 2^32."""
-    within = _rows(TILE)[:, None] * n.to(tl.int32) + tl.arange(0, TILE.columns)[None, :]
+    within = row_numbers(TILE)[:, None] * n.to(tl.int32) + tl.arange(0, TILE.columns)[None, :]
     return (top * n + left).to(tl.int32) + within
 
 
@@ -54,7 +55,7 @@ def places(
     """Offsets and mask of the tile in an (m, n) array with PACK elements to the unit."""
     # Bytes would otherwise go sixteen to a thread, and so would the input, at half the depth.
     RUN: tl.constexpr = _VECTOR // PACK if TILE.depth > 1 else 0
-    return _span(top, left, m, n, _rows(TILE), tl.arange(0, TILE.columns // PACK), PACK, RUN)
+    return _span(top, left, m, n, row_numbers(TILE), tl.arange(0, TILE.columns // PACK), PACK, RUN)
 
 
 @triton.jit
