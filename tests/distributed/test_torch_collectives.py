@@ -306,10 +306,10 @@ def test_the_cause_that_nccl_gives_is_kept():
 @on_ranks("torch", 2)
 def test_training_with_quantized_gradients_tracks_the_plain_run():
     example = runpy.run_path(str(ROOT / "examples/data_parallel.py"))
-    plain, plain_weights = example["train"](example["plain_mean"])
+    plain, plain_weights = example["train"]()
     assert plain[-1] < plain[0] / 20
     for recipe, tolerance in (("mxfp8", 0.02), ("nvfp4", 0.1)):
-        losses, weights = example["train"](example["quantized_mean"](recipe))
+        losses, weights = example["train"](recipe)
         assert_allclose(losses, plain, rtol=tolerance)
         assert not torch.equal(weights, plain_weights)
         assert_same_on_all_ranks(weights)
