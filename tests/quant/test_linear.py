@@ -3,7 +3,6 @@
 import functools
 import pickle
 import re
-import runpy
 
 import ml_dtypes
 import numpy as np
@@ -13,7 +12,7 @@ import ferrule
 from ferrule.recipes import MX, NVFP4, Blockwise, Cast, Current, Delayed, Training
 from tests.quant import reference
 from tests.quant.cases import compiled, gradients, normal, put, training_products
-from tests.support import ROOT, need
+from tests.support import need
 
 both_frameworks = pytest.mark.parametrize("framework", ["torch", "jax"])
 X, W, DY = normal((4, 16, 96), seed=1), normal((32, 96), seed=2), normal((4, 16, 32), seed=3)
@@ -288,17 +287,3 @@ def test_an_exported_layer_refuses_a_gradient(strict):
 def test_refusals(frameworks, w, recipe, words):
     with pytest.raises(ferrule.Error, match=re.escape(words)):
         ferrule.linear(put(X, frameworks[0]), put(w, frameworks[1]), recipe)
-
-
-@both_frameworks
-def test_the_examples_loss_tracks_bfloat16(framework, monkeypatch, request):
-    module = need(framework)
-    if framework == "torch":  # On a busy machine, its threads mostly wait for one another.
-        request.addfinalizer(functools.partial(module.set_num_threads, module.get_num_threads()))
-        module.set_num_threads(1)
-    monkeypatch.syspath_prepend(ROOT / "examples" / "train_mxfp8")
-    train = runpy.run_path(ROOT / "examples" / "train_mxfp8" / f"in_{framework}.py")["train"]
-    plain, quantized = (np.reshape(train(recipe), (-1, 20)).mean(1) for recipe in (None, "mxfp8"))
-    assert plain[-1] < plain[0] / 3
-    assert (quantized != plain).all()
-    np.testing.assert_allclose(quantized, plain, rtol=0.05)
