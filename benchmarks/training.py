@@ -59,7 +59,7 @@ def plot(results, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=600, help=f"a multiple of {WINDOW}")
+    parser.add_argument("--steps", type=int, default=400, help=f"a multiple of {WINDOW}")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--plot", type=Path, help="an SVG file to write")
     arguments = parser.parse_args()

@@ -61,6 +61,14 @@ def test_every_recipe_is_resharded_where_it_must_be(kind):
     assert "all-gather" in check(values, kind, "ab", [*cases, ("mxfp8", {})])
 
 
+@both_kinds
+@on_ranks("jax", 1)
+def test_the_hadamard_transform_never_spans_two_shards(kind):
+    cases = [(name, {"layout": "both", "hadamard": True}) for name in ("mxfp8", "nvfp4")]
+    assert check(varied(512, 256), kind, "ab", cases) == {"all-reduce"}
+    check(varied(96, 96), kind, "ab", cases)
+
+
 @pytest.mark.parametrize("kind", ["auto", "explicit", "mixed"])
 @on_ranks("jax", 1)
 def test_more_axes(kind):

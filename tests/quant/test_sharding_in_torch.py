@@ -54,6 +54,14 @@ def test_every_layout_along_each_axis(name):
             check(values, name, [Shard(axis)], layout="both", scale_layout=scale_layout)
 
 
+@pytest.mark.parametrize("name", ["mxfp8", "nvfp4"])
+@on_ranks("torch", 4)
+def test_the_hadamard_transform_never_spans_two_shards(name):
+    for rows in (128, 96):  # Four ranks cut 96 rows inside the transform's runs of 16.
+        for axis in (0, 1):
+            check(varied(rows, 128), name, [Shard(axis)], layout="both", hadamard=True)
+
+
 @pytest.mark.parametrize("name", RECIPES)
 @on_ranks("torch", 4)
 def test_uneven_and_empty_shards(name):

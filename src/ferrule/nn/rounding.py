@@ -24,10 +24,10 @@ def shared_amax(matrices: Iterable[torch.Tensor]) -> torch.Tensor:
 def quantized(
     matrix: torch.Tensor, recipe: Recipe, amax: torch.Tensor | None, *, divides: bool = True
 ) -> Quantized:
-    """`amax` is for NVFP4: that of all the weights that a server fuses with this one."""
-    if not isinstance(recipe, NVFP4):
-        return quantize(matrix.detach(), recipe)
+    """`amax` is that of all the weights that share one scale with this one."""
     q = quantize(matrix.detach(), recipe, amax=amax)
+    if not isinstance(recipe, NVFP4):
+        return q
     # Files hold a number that was derived from the amax, and loaders read that.
     divisor, factor = recipe.tensor_scale(q.amax)
     stored = {"global_divisor": divisor} if divides else {"global_scale": factor}
@@ -35,8 +35,11 @@ def quantized(
 
 
 def quantized_parts(matrix: torch.Tensor, recipe: Recipe, count: int) -> list[Quantized]:
-    """For one expert's matrix, whose rows a checkpoint stores as `count` weights."""
-    amax = shared_amax([matrix]) if isinstance(recipe, NVFP4) and count > 1 else None
+    """For one expert's matrix, whose rows a checkpoint stores as `count` weights.
+
+    vLLM keeps one scale for them all, in FP8 too, and would round them again if they had several.
+    """
+    amax = shared_amax([matrix]) if recipe._format.needs_amax and count > 1 else None
     return [quantized(rows, recipe, amax) for rows in matrix.chunk(count)]
 
 
