@@ -146,7 +146,19 @@ def test_wrong_usage_exits_with_2(arguments, words):
 
 
 @pytest.mark.parametrize(
-    "command", ["quantize", "dequantize", "convert", "check", "demo", "inspect", "dtypes", "info"]
+    "command",
+    [
+        "quantize",
+        "dequantize",
+        "convert",
+        "check",
+        "eval",
+        "generate",
+        "demo",
+        "inspect",
+        "dtypes",
+        "info",
+    ],
 )
 def test_the_manual_has_every_option(command):
     options = {*re.findall(r"--[a-z-]+", run(command, "--help").stdout)}

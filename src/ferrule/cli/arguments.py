@@ -18,7 +18,7 @@ from ferrule.cli import checkpoints, evaluation, lookups, models
 
 _RECIPES = ", ".join(NAMED_FORMATS)
 _DIALECTS = ", ".join(dialects.DIALECTS)
-_RULES = "; ".join(f"{format.name}: {', '.join(rules)}" for format, rules in RULES.items())
+_RULES = "; ".join(f"{format.name}: {', '.join(rules)}" for format, rules in RULES.items() if rules)
 
 
 def parse(arguments: Sequence[str] | None) -> Namespace:

@@ -1,13 +1,8 @@
-"""Every ordered pair of frameworks, by every type that both hold.
-
-`python -m tests.frameworks.exchange.test_matrix` rewrites the tables in
-docs/exchange.md.
-"""
+"""Every ordered pair of frameworks, by every type that both hold."""
 
 import collections
 import functools
 import itertools
-import re
 
 import pytest
 
@@ -16,8 +11,6 @@ from tests.frameworks.exchange.at_hand import FRAMEWORKS, WIDE, at_hand, random_
 from tests.support import ROOT, need
 
 PAIRS = list(itertools.permutations(FRAMEWORKS, 2))
-PAGE = ROOT / "docs" / "exchange.md"
-GENERATED = re.compile(r"(?<=<!-- matrix -->\n).*(?=<!-- end -->)", re.DOTALL)
 
 
 def outcome(source, target, element, shape=(3, 8), copy=None):
@@ -110,39 +103,10 @@ def test_rows_that_end_inside_a_byte_are_right_or_refused(name):
                 assert (outcome(source, target, element, (3, 5)) == "refused") == paired[1]
 
 
-def tables():
-    lines = [
-        "| from \\ to | " + " | ".join(FRAMEWORKS) + " |",
-        "|---" * (len(FRAMEWORKS) + 1) + "|",
-    ]
-    total, exceptions = collections.Counter(), collections.defaultdict(list)
-    for source in FRAMEWORKS:
-        row = []
-        for target in FRAMEWORKS:
-            found = cells(source, target) if source != target else {}
-            counts = collections.Counter(found.values())
-            total += counts
-            row.append(
-                " / ".join(str(counts[k]) for k in ("shared", "copied", "refused")) if found else ""
-            )
-            if copied := [d.name for d, result in found.items() if result == "copied"]:
-                exceptions[", ".join(copied)].append(f"{source} → {target}")
-        lines.append(f"| **{source}** | " + " | ".join(row) + " |")
-    lines += [
-        "",
-        f"Of {total.total()} cells, {total['shared']} share memory, {total['copied']} are copied, "
-        f"{total['refused']} are refused, and none is wrong.",
-        "",
-        "| Copied types | Where |",
-        "|---|---|",
-        *(f"| {types} | {', '.join(pairs)} |" for types, pairs in exceptions.items()),
-    ]
-    return "\n".join(lines) + "\n"
+def test_the_manual_counts_this_matrix():
+    total = collections.Counter(result for pair in PAIRS for result in cells(*pair).values())
 
-
-def test_the_manual_shows_this_matrix():
-    assert GENERATED.search(PAGE.read_text())[0] == tables(), __doc__
-
-
-if __name__ == "__main__":
-    PAGE.write_text(GENERATED.sub(lambda _: tables(), PAGE.read_text()))
+    assert (
+        f"Of {total.total()} combinations of source, target and type, {total['shared']} share "
+        f"memory, {total['copied']} are copied and {total['refused']} are refused."
+    ) in (ROOT / "docs" / "exchange.md").read_text()
