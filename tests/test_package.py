@@ -179,9 +179,17 @@ def test_the_wheel_serves_another_python_with_no_compiler_and_no_extras(wheel, t
         "except ferrule.Error as error: print(error)"
     )
 
-    demo = run(tools / "ferrule", "demo", **bare)
+    demo = run(tools / "ferrule", "demo", ".", **bare)
     version, error = run(tools / "python", "-c", probe, **bare).splitlines()
 
     assert "dB" in demo
     assert version != str(sys.version_info[:2])
     assert 'pip install ".[torch]"' in error
+    for command in (
+        "generate original Hello",
+        "eval original --against original",
+        "quantize original calibrated --recipe nvfp4 --calibrate",
+    ):
+        done = subprocess.run([tools / "ferrule", *command.split()], capture_output=True, **bare)
+        assert done.returncode == 1
+        assert b"ferrule[models]" in done.stderr

@@ -145,21 +145,10 @@ def test_wrong_usage_exits_with_2(arguments, words):
     assert words in run(*arguments.split(), status=2).stderr
 
 
-@pytest.mark.parametrize(
-    "command",
-    [
-        "quantize",
-        "dequantize",
-        "convert",
-        "check",
-        "eval",
-        "generate",
-        "demo",
-        "inspect",
-        "dtypes",
-        "info",
-    ],
-)
+COMMANDS = "quantize dequantize convert check eval generate demo inspect dtypes info"
+
+
+@pytest.mark.parametrize("command", COMMANDS.split())
 def test_the_manual_has_every_option(command):
     options = {*re.findall(r"--[a-z-]+", run(command, "--help").stdout)}
     manual = (ROOT / "docs/command-line.md").read_text()
