@@ -118,9 +118,87 @@ def test_ignoring_one_of_fused_layers_leaves_them_all(fresh):
     assert "output layer" in report.skipped["lm_head"]
 
 
-def test_a_layer_that_the_model_never_calls_is_named(fresh, tmp_path):
-    model = fresh("mamba")
+def test_a_plain_export_has_no_warning(fresh, tmp_path):
+    model = fresh()
+    ferrule.nn.convert(model, "nvfp4", "qat", loaders="vllm")
+
+    assert ferrule.save_pretrained(train(model), tmp_path).warnings == ()
+
+
+def test_casting_after_training_is_warned_of(fresh, tmp_path):
+    model = fresh()
     ferrule.nn.convert(model, "nvfp4", "qat")
+
+    with pytest.warns(UserWarning, match="were cast after their last call"):
+        ferrule.save_pretrained(train(model).bfloat16(), tmp_path)
+
+
+def test_a_run_that_diverged_shows_it_and_is_not_exported(fresh, tmp_path):
+    model = fresh()
+    ferrule.nn.convert(model, "nvfp4", "qat")
+    model.model.layers[0].mlp.up_proj.weight.data[3, 5] = torch.nan
+
+    assert logits(model).isnan().all()
+    with pytest.raises(ferrule.Error, match=r"mlp\.up_proj\.weight holds NaN"):
+        ferrule.save_pretrained(model, tmp_path)
+    with pytest.raises(ferrule.Error, match=r"mlp\.up_proj\.weight holds NaN"):
+        ferrule.nn.convert(model, "nvfp4", "packed")
+
+
+def test_wrapped_layers_still_share_their_scale(fresh, tmp_path):
+    wrapper = need("torch.distributed.algorithms._checkpoint.checkpoint_wrapper")
+    model = fresh()
+    ferrule.nn.convert(model, "nvfp4", "qat")
+    unwrapped = logits(model)
+    wrapper.apply_activation_checkpointing(model, check_fn=lambda m: isinstance(m, torch.nn.Linear))
+
+    ferrule.save_pretrained(model, tmp_path)
+
+    assert torch.equal(logits(model), unwrapped)
+    assert error(logits(load(tmp_path)), unwrapped) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen3_moe", {"target_modules": "all-linear"}),
+        ("gpt_oss", {"target_modules": [], "target_parameters": ["experts.gate_up_proj"]}),
+        ("llama", {"target_modules": ["k_proj"], "modules_to_save": ["q_proj", "up_proj"]}),
+    ],
+)
+def test_lora_on_experts_and_copied_layers_are_exported_exactly(fresh, tmp_path, family, options):
+    model = fresh(family)
+    ferrule.nn.convert(model, "mxfp4" if family == "gpt_oss" else "nvfp4", "qat")
+    model = train(with_lora(model, **options))
+
+    report = ferrule.save_pretrained(model, tmp_path / "export")
+
+    assert error(logits(dequantized(tmp_path / "export", tmp_path)), logits(model)) < 1e-5
+    assert not [note for note in report.warnings if "never called" in note or "merged" in note]
+
+
+def test_dora_under_qat_is_merged_and_keeps_the_shared_scale(fresh, tmp_path):
+    model = fresh()
+    ferrule.nn.convert(model, "nvfp4", "qat")
+    before, model = logits(model), with_lora(model, target_modules=["q_proj"], use_dora=True)
+
+    with pytest.warns(UserWarning, match="q_proj were merged and the sums rounded"):
+        report = ferrule.save_pretrained(model, tmp_path)
+
+    assert error(logits(load(tmp_path)), logits(model)) < error(before, logits(model)) / 2
+    assert "vllm" in report.loads_in
+
+
+def test_lora_on_experts_trains_in_low_precision(fresh):
+    model = fresh("qwen3_moe")
+    ferrule.nn.convert(model, "fp8-delayed-training")
+    train(with_lora(model, target_modules="all-linear"))
+
+
+@pytest.mark.parametrize("mode", ["qat", "train"])
+def test_a_layer_that_the_model_never_calls_is_named(fresh, tmp_path, mode):
+    model = fresh("mamba")
+    ferrule.nn.convert(model, "nvfp4", mode)
     logits(model)
 
     with pytest.warns(UserWarning, match="never called .*dt_proj"):

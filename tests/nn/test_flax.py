@@ -70,6 +70,12 @@ def test_one_seed_rounds_each_step_in_its_own_way():
     assert np.linalg.norm(each.mean(0) - exact) < 0.3 * np.linalg.norm(each[0] - exact)
 
 
+def test_a_weight_that_cannot_train_is_refused_at_the_first_call():
+    layer = nnx.Linear(64, 10, dot_general=ferrule.nn.dot_general("mxfp8"), rngs=nnx.Rngs(0))
+    with pytest.raises(ferrule.ShapeError, match="10 features, and mxfp8 needs a multiple of 32"):
+        layer(X)
+
+
 def test_delayed_scaling_is_refused():
     with pytest.raises(ferrule.Error, match="Delayed needs a state"):
         ferrule.nn.dot_general("fp8-delayed-training")

@@ -1,6 +1,7 @@
 """Modules that train in low precision, and converting plain PyTorch models to them."""
 
 import copy
+import functools
 import io
 import pickle
 
@@ -106,6 +107,24 @@ def test_the_state_dict_keeps_its_keys_and_carries_the_state():
     assert not torch.equal(fresh(x), model(x))
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert torch.equal(twin(x), model(x))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_repeats_the_scales_of_a_layer_that_ran_twice(reentrant):
+    def twice(run):
+        return lambda x: run(x) - run(x.flip(0) * 2)
+
+    plain, model = perceptron(DELAYED), perceptron(DELAYED)
+    repeat = functools.partial(torch.utils.checkpoint.checkpoint, model, use_reentrant=reentrant)
+
+    torch.testing.assert_close(steps(twice(repeat), model), steps(twice(plain), plain))
+
+
+@pytest.mark.parametrize("preset", [DELAYED, "nvfp4-training"])
+def test_a_model_in_eval_mode_trains_alike(preset):
+    training, evaluating = perceptron(preset), perceptron(preset).eval()
+
+    assert all(map(torch.equal, steps(training, training), steps(evaluating, evaluating)))
 
 
 def test_a_frozen_layer_scales_by_the_current_maximum():

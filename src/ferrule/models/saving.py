@@ -32,8 +32,8 @@ from ferrule.kernels.adapter import adapter_for
 from ferrule.models.placeholders import Assembly, Original, Piece, Placeholder
 from ferrule.models.quantizer import Origin, Quantizer, packed_modules
 from ferrule.nn import export
-from ferrule.nn.layers import unwrapped
 from ferrule.nn.parts import Part
+from ferrule.nn.wrappers import unwrapped
 
 
 def save(model: Any, destination: Location, options: dict[str, Any]) -> Report:
@@ -44,8 +44,6 @@ def save(model: Any, destination: Location, options: dict[str, Any]) -> Report:
         model, differences = export.served(model)
     if not packed_modules(model):
         raise _refusal("has no packed weights, and no layers that ferrule.nn.convert has converted")
-    for difference in differences:
-        warnings.warn(difference, stacklevel=3)
     config = _config(model)
     layout = stacks.layout_of(Architecture(config, {}))
     with torch.inference_mode(False), torch.no_grad():
@@ -64,9 +62,10 @@ def save(model: Any, destination: Location, options: dict[str, Any]) -> Report:
         report = held.write(
             weights, folder, config, origin.quantization, origin.metadata, destination, **options
         )
-    return replace(
-        report, source=model.name_or_path, warnings=(*differences, *lost, *report.warnings)
-    )
+    notes = (*differences, *lost, *report.warnings)
+    for note in notes:  # Few callers read the report.
+        warnings.warn(note, stacklevel=3)
+    return replace(report, source=model.name_or_path, warnings=notes)
 
 
 def _require_savable(given: Any) -> None:

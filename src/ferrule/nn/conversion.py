@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
+from warnings import warn
 
 import torch
 from torch import nn
@@ -20,12 +21,12 @@ from ferrule.core.errors import Code, Error
 from ferrule.kernels.adapter import adapter_for
 from ferrule.nn import experts, forms, qat, training
 from ferrule.nn.converted import Converted
-from ferrule.nn.export import pack_together
+from ferrule.nn.export import require_finite
 from ferrule.nn.layers import Checkpoint, Layer, layers_of
 from ferrule.nn.packed import PackedModule
 from ferrule.quant.options import choose
 from ferrule.quant.recipes import Recipe, label_of
-from ferrule.quant.training import Training, resolve_any, resolve_training
+from ferrule.quant.training import Training, resolve_any, resolve_training, shape_misfit
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 #: Training recipes leave these in high precision.
@@ -83,6 +84,7 @@ def convert(
     if (loaders and trains) or (stochastic is not None and not trains):
         raise Error(f"convert: mode={mode!r} takes no {'loaders' if trains else 'stochastic'}")
     _check_recipe(recipe, mode)
+    loaders = [loaders] if isinstance(loaders, str) else [*loaders]
     layers = layers_of(model)
     warnings: list[str] = []
     skipped = _unfit(layers, mode) | _ignored(layers, ignore, warnings)
@@ -93,11 +95,14 @@ def convert(
         skipped = _unfit_to_train(layers, chosen, skipped) | skipped
     else:
         assert not isinstance(recipe, Training)
-        recipes = _stored_recipes(layers, recipe, skipped, [*loaders], warnings)
+        recipes = _stored_recipes(layers, recipe, skipped, loaders, warnings)
     taken = [layer for layer in layers if layer.name not in skipped]
     if not taken:
         reasons = Report({}, skipped) if skipped else "it has no linear layers"
         raise Error(f"convert: no layer can be converted; {reasons}", code=Code.FAILED_PRECONDITION)
+
+    if mode == "packed":
+        require_finite("convert", {layer.name: layer.module for layer in taken})
 
     converted = {}
     for name, module, place, _, _ in taken:
@@ -116,6 +121,8 @@ def convert(
         if layer.name in skipped and isinstance(layer.module, Converted):
             skipped[layer.name] += "; it stays as it was converted before"
     in_order = {layer.name: skipped[layer.name] for layer in layers if layer.name in skipped}
+    for warning in warnings:  # Few callers read the report.
+        warn(warning, stacklevel=2)
     return Report(converted, in_order, tuple(warnings))
 
 
@@ -207,7 +214,7 @@ def _unfit_to_train(
         checkpoint = None if owner is None else Checkpoint(owner, members)
         for layer in (layer for layer in members if layer.name not in skipped):
             weights = [forms.oriented(layer.module, n) for n in forms.weight_names(layer.module)]
-            reasons = [training.misfit(recipe, *weight.shape[-2:]) for weight in weights]
+            reasons = [recipe._misfit(*weight.shape[-2:]) for weight in weights]
             if checkpoint and checkpoint.role(layer) in _SENSITIVE:
                 found[layer.name] = checkpoint.role(layer).value
             elif any(reasons):
@@ -250,7 +257,7 @@ def _own_recipes(module: nn.Module, recipe: Recipe | str) -> dict[str, Recipe | 
         shape = (weight.shape[-2] // parts, weight.shape[-1])
         if isinstance(recipe, str):
             chosen = converter_recipe(chosen._format, None, find_dtype(weight.dtype))
-        found[name] = training.shape_misfit(chosen, False, *shape) or chosen
+        found[name] = shape_misfit(chosen, False, *shape) or chosen
     return found
 
 
@@ -259,7 +266,7 @@ def _pack(layers: Sequence[Layer]) -> None:
     for layer in layers:
         groups[layer.place and layer.place.parent].append(layer.module)
     for modules in groups.values():
-        pack_together(modules)
+        qat.pack_together(modules)
     for owner in {layer.owner for layer in layers} - {None}:
         vars(owner)["save_pretrained"] = _refuse_saving
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any, ClassVar
 
+import torch
 from torch import nn
 
 
@@ -26,6 +27,13 @@ class Converted(nn.Module):
             return super().__reduce_ex__(protocol)
         # Such a class has no name that pickle could find.
         return _empty, self._joined_from, self.__getstate__()
+
+
+class Trainable(Converted):
+    """It keeps the plain module's parameters, and rounds them in each forward pass."""
+
+    #: The weights' type in the last call. A model may also read a weight and never call its layer.
+    _ran_in: torch.dtype | None
 
 
 def become(module: nn.Module, kind: type[Converted], *, keeps_forward: bool = False) -> None:

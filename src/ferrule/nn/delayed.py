@@ -1,7 +1,6 @@
 """The state of delayed scaling for the tensors of a layer, or of each of its experts.
 
-Only the backward pass changes it. So a forward pass that activation checkpointing repeats gives
-the same values, and evaluating a model leaves it as it was.
+Only the backward pass changes it, so evaluating a model leaves it as it was.
 """
 
 from __future__ import annotations
@@ -10,12 +9,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.utils.module_tracker import ModuleTracker
 
+from ferrule.kernels.adapter import adapter_for
 from ferrule.quant.delayed import DelayedState
 from ferrule.quant.recipes import Delayed
 from ferrule.quant.training import Training
 
 _TENSORS = ("input", "weight", "grad")
+_TRACKER = ModuleTracker()
 
 
 class States:
@@ -23,12 +25,26 @@ class States:
 
     def __init__(self, training: Training, count: int) -> None:
         like = torch.empty(0, device="cpu")
+        self._training = training
+        self._last_used: torch.Tensor | None = None
         self._each = [
             recipe.init(count, like=like) if isinstance(recipe, Delayed) else None
             for recipe in training._recipes
         ]
 
-    def on(self, device: torch.device) -> tuple[DelayedState | None, ...]:
+    def multipliers(self, weight: torch.Tensor) -> torch.Tensor:
+        """float32[count, 3] for `simulated_linear`. Their gradient updates the states."""
+        states = self._on(weight.device)
+        values = _joined(states)
+        if not torch.compiler.is_compiling():
+            # Activation checkpointing repeats a call during the backward pass, by when another call
+            # of the same layer may have updated the states.
+            if _TRACKER.is_bw and self._last_used is not None:
+                values = self._last_used
+            self._last_used = values
+        return adapter_for(weight).untraced(_updating, (self._training,), (weight, values, states))
+
+    def _on(self, device: torch.device) -> tuple[DelayedState | None, ...]:
         if any(state is not None and state.history.device != device for state in self._each):
             with torch.inference_mode(False):
                 self._each = [s and s._mapped(lambda tensor: tensor.to(device)) for s in self._each]
@@ -53,11 +69,13 @@ class States:
         }
 
 
-def multipliers(
-    training: Training, learns: bool, weight: torch.Tensor, states: Sequence[DelayedState | None]
+def _updating(
+    training: Training,
+    weight: torch.Tensor,
+    values: torch.Tensor,
+    states: Sequence[DelayedState | None],
 ) -> torch.Tensor:
-    """float32[count, 3] for `simulated_linear`. If it `learns`, their gradient updates `states`."""
-    return _Update.apply(training, states, weight) if learns else _joined(states)
+    return _Update.apply(training, states, weight, values)
 
 
 def _joined(states: Sequence[DelayedState | None]) -> torch.Tensor:
@@ -70,10 +88,14 @@ class _Update(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any, training: Training, states: Sequence[DelayedState | None], _: torch.Tensor
+        context: Any,
+        training: Training,
+        states: Sequence[DelayedState | None],
+        _: torch.Tensor,
+        values: torch.Tensor,
     ) -> torch.Tensor:
         context.training, context.states = training, states
-        return _joined(states)
+        return values.clone()
 
     @staticmethod
     def backward(context: Any, maxima: torch.Tensor) -> tuple[None, ...]:
@@ -83,4 +105,4 @@ class _Update(torch.autograd.Function):
                 new = recipe.update(state, amax)
                 state.multiplier.copy_(new.multiplier)
                 state.history.copy_(new.history)
-        return None, None, None
+        return None, None, None, None

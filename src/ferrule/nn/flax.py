@@ -70,6 +70,8 @@ class dot_general:
 
     def _product(self, x: jax.Array, w: jax.Array, seed: jax.Array | None) -> jax.Array:
         *outputs, inputs = w.shape
+        if reason := self.recipe._misfit(math.prod(outputs), inputs):
+            raise ShapeError(f"dot_general: the weight cannot train, as {reason}")
         y = linear(x, w.reshape(math.prod(outputs), inputs), self.recipe, seed=seed)
         return y.reshape(*x.shape[:-1], *outputs)
 

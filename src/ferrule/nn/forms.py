@@ -47,5 +47,5 @@ def is_transposed(module: nn.Module) -> bool:
 
 def oriented(module: nn.Module, name: str) -> torch.Tensor:
     """A weight as `[out, in]`, or as a stack of such matrices."""
-    weight = module._parameters[name]
+    weight = getattr(module, name)
     return weight.mT if is_transposed(module) else weight

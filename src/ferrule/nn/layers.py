@@ -12,12 +12,9 @@ from ferrule.checkpoint.conversion import held
 from ferrule.checkpoint.files.json_io import Json
 from ferrule.checkpoint.model.families import Architecture, Role, fused_group
 from ferrule.core.dtypes import dtype as find_dtype
-from ferrule.nn import adapters, experts, forms
+from ferrule.nn import experts, forms, wrappers
 from ferrule.nn.qat import Place
 from ferrule.quant.recipes import Recipe
-
-#: The attributes in which torch.compile and activation checkpointing keep what they wrap.
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 class Layer(NamedTuple):
@@ -43,7 +40,7 @@ def layers_of(model: nn.Module) -> list[Layer]:
 def _walk(
     module: nn.Module, path: tuple[str, ...], place: Place | None, owner: Any, depth: int
 ) -> Iterator[Layer]:
-    module = unwrapped(adapters.base_of(module))
+    module = wrappers.base_of(module)
     if owner is None and hasattr(vars(module).get("config"), "model_type"):
         owner, depth = module, len(path)
     weights = [p for p in module.parameters(recurse=False) if not _is_vector(p)]
@@ -62,16 +59,6 @@ def children(module: nn.Module) -> dict[str, nn.Module]:
 
 def _is_vector(parameter: nn.Parameter) -> bool:
     return not nn.parameter.is_lazy(parameter) and parameter.ndim < 2
-
-
-def unwrapped(module: nn.Module) -> nn.Module:
-    """What is inside DDP, torch.compile, activation checkpointing and a `PeftModel`."""
-    if isinstance(module, nn.parallel.DistributedDataParallel):
-        return unwrapped(module.module)
-    if "base_model" in module._modules and hasattr(module, "get_base_model"):
-        return unwrapped(module.get_base_model())
-    inner = [module._modules[name] for name in _WRAPPED if name in module._modules]
-    return unwrapped(inner[0]) if inner else module
 
 
 def stored_shapes(layer: Layer) -> dict[str, dict[str, tuple[int, ...]]]:

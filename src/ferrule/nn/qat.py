@@ -5,15 +5,16 @@ The forward pass and the export take their codes from the same methods.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from ferrule.kernels.adapter import adapter_for
-from ferrule.nn import adapters, experts, forms, rounding
-from ferrule.nn.converted import Converted, become
+from ferrule.nn import experts, forms, rounding, wrappers
+from ferrule.nn.converted import Trainable, become
+from ferrule.nn.packed import pack
 from ferrule.nn.parts import Packed, Part
 from ferrule.quant.quantized import Quantized
 from ferrule.quant.recipes import NVFP4, Recipe
@@ -28,14 +29,12 @@ class Place(NamedTuple):
     fused: tuple[str, ...]
 
 
-class QatModule(Converted):
+class QatModule(Trainable):
     _prefix = "Qat"
-    _added = ("_recipes", "_place", "_has_run")
+    _added = ("_recipes", "_place", "_ran_in")
     #: By the name of each weight that is rounded.
     _recipes: Mapping[str, Recipe]
     _place: Place | None
-    #: A model that reads the weight without calling the layer trains with it unrounded.
-    _has_run: bool
 
     def packed_weights(self) -> dict[str, Packed]:
         raise NotImplementedError
@@ -51,8 +50,8 @@ class QatLinear(QatModule, nn.Linear):
     _plain_class = nn.Linear
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        self._has_run = True
         delta, weight = self._delta(), self.weight
+        self._ran_in = weight.dtype
         values = self._quantized(delta).dequantize()
         if delta is not None:
             values = (values - delta).to(weight.dtype)
@@ -63,8 +62,8 @@ class QatLinear(QatModule, nn.Linear):
 
     def _delta(self) -> torch.Tensor | None:
         outer = None if self._place is None else self._place.parent._modules.get(self._place.name)
-        is_around = outer is not None and outer._modules.get("base_layer") is self
-        return adapters.lora_delta(outer) if is_around else None
+        is_around = outer is not None and wrappers.base_of(outer) is self
+        return wrappers.lora_delta(wrappers.unwrapped(outer)) if is_around else None
 
     def _merged(self, delta: torch.Tensor | None) -> torch.Tensor:
         weight = self.weight.detach()
@@ -73,8 +72,8 @@ class QatLinear(QatModule, nn.Linear):
     def _quantized(self, delta: torch.Tensor | None) -> Quantized:
         recipe, weight, amax = self._recipes["weight"], self._merged(delta), None
         if isinstance(recipe, NVFP4) and self._place is not None and self._place.fused:
-            neighbours = self._place.parent._modules
-            fused = [adapters.base_of(neighbours[name]) for name in self._place.fused]
+            neighbours = [self._place.parent._modules.get(name) for name in self._place.fused]
+            fused = [wrappers.base_of(each) for each in neighbours if each is not None]
             others = [each._merged(each._delta()) for each in fused if isinstance(each, QatLinear)]
             # Under FSDP, the others may still be shards in the type of the master weights.
             amax = rounding.shared_amax([weight, *others]).to(weight.dtype).float()
@@ -86,9 +85,9 @@ class _Experts(QatModule):
     def _project(
         self, name: str, x: torch.Tensor, _: torch.Tensor, sizes: torch.Tensor
     ) -> torch.Tensor:
-        self._has_run = True
-        products = []
-        for rows, matrix in zip(x.split(sizes.tolist()), forms.oriented(self, name), strict=True):
+        stack, products = forms.oriented(self, name), []
+        self._ran_in = stack.dtype
+        for rows, matrix in zip(x.split(sizes.tolist()), stack, strict=True):
             if name in self._recipes and len(rows):
                 values = torch.cat([q.dequantize() for q in self._parts(name, matrix)])
                 matrix = _in_place_of(matrix, values)
@@ -125,11 +124,23 @@ KINDS: dict[Any, type[QatModule]] = {
 
 def round_in(module: nn.Module, recipes: Mapping[str, Recipe], place: Place | None) -> None:
     become(module, KINDS[forms.form_of(module)], keeps_forward=forms.extends_forward(module))
-    module._recipes, module._place, module._has_run = dict(recipes), place, False
+    module._recipes, module._place, module._ran_in = dict(recipes), place, None
+
+
+def pack_together(
+    modules: Sequence[QatModule], known: Mapping[nn.Module, dict[str, Packed]] = {}
+) -> None:
+    """They may share a scale, so none changes until all that are not `known` are quantized."""
+    weights = [known.get(module) or module.packed_weights() for module in modules]
+    for module, own in zip(modules, weights, strict=True):
+        module.restore()
+        pack(module, own)
 
 
 def _in_place_of(weight: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     """`values`, whose gradient goes to `weight`."""
+    # Rounding would turn NaN and infinity into numbers, and hide that a run has diverged.
+    values = torch.where(weight.isfinite(), values, weight.detach())
     return adapter_for(weight).untraced(_straight_through, (), (weight, values))
 
 

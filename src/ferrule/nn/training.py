@@ -11,19 +11,18 @@ from ferrule.core import saving
 from ferrule.core.errors import ShapeError
 from ferrule.kernels.adapter import adapter_for
 from ferrule.nn import delayed, experts, forms
-from ferrule.nn.converted import Converted, become
+from ferrule.nn.converted import Trainable, become
 from ferrule.quant.ops.simulated_linear import simulated_linear
-from ferrule.quant.recipes import Current, Delayed, Recipe, label_of
-from ferrule.quant.storage import storage_of
+from ferrule.quant.recipes import Current, Delayed, Recipe
 from ferrule.quant.training import Training, resolve_training
 
 #: The key for delayed scaling's state in a `state_dict`'s metadata, which `torch.save` keeps.
 _METADATA = "ferrule_delayed_scaling"
 
 
-class TrainingModule(Converted):
+class TrainingModule(Trainable):
     _prefix = "Training"
-    _added = ("recipe", "_stochastic", "_states", "_stateless")
+    _added = ("recipe", "_stochastic", "_states", "_stateless", "_ran_in")
     recipe: Training
     _stochastic: bool
     #: By the weight's name, if the recipe needs any.
@@ -32,7 +31,7 @@ class TrainingModule(Converted):
     _stateless: Training
 
     def _set_up(self, recipe: Training, stochastic: bool | None) -> None:
-        self.recipe, self._stateless = recipe, without_state(recipe)
+        self.recipe, self._stateless, self._ran_in = recipe, without_state(recipe), None
         self._stochastic = recipe.grad.element.bits == 4 if stochastic is None else stochastic
         self._states = {
             name: delayed.States(recipe, self._parameters[name].shape[:-2].numel())
@@ -48,13 +47,13 @@ class TrainingModule(Converted):
         bias: torch.Tensor | None = None,
     ) -> torch.Tensor:
         adapter, recipe, seed, multipliers = adapter_for(x), self._stateless, None, None
-        # Also without gradients: a pass that is repeated must leave dropout the same numbers.
-        if self._stochastic and self.training:
+        self._ran_in = weight.dtype
+        # A pass that is first run without gradients, and then repeated, must leave dropout the same
+        # numbers. A model in eval mode can train too, as transformers loads it so.
+        if self._stochastic and (self.training or torch.is_grad_enabled()):
             seed = torch.randint(2**31, (1,), device=x.device)
         if name in self._states and weight.requires_grad:
-            recipe, states = self.recipe, self._states[name].on(x.device)
-            options = (recipe, self.training and torch.is_grad_enabled())
-            multipliers = adapter.untraced(delayed.multipliers, options, (weight, states))
+            recipe, multipliers = self.recipe, self._states[name].multipliers(weight)
             multipliers = multipliers[0] if sizes is None else multipliers
         operands = (x, weight, sizes, bias, seed, multipliers)
         return adapter.untraced(simulated_linear, (recipe, None), operands)
@@ -81,7 +80,7 @@ class Linear(TrainingModule, nn.Linear):
     """`torch.nn.Linear`, computed by `ferrule.linear`.
 
     `recipe` is a `recipes.Training`, or one recipe for all three tensors. `stochastic` says how
-    gradients are rounded in training mode. By default it is true for four-bit gradients.
+    gradients are rounded. By default it is true for four-bit gradients.
     """
 
     _plain_class = nn.Linear
@@ -98,7 +97,7 @@ class Linear(TrainingModule, nn.Linear):
         dtype: torch.dtype | None = None,
     ) -> None:
         training = resolve_training(recipe)
-        if reason := misfit(training, out_features, in_features):
+        if reason := training._misfit(out_features, in_features):
             raise ShapeError(f"Linear: {reason}")
         super().__init__(in_features, out_features, bias, device, dtype)
         self._set_up(training, stochastic)
@@ -140,25 +139,6 @@ KINDS: dict[Any, type[TrainingModule]] = {
 def train_in(module: nn.Module, recipe: Training, stochastic: bool | None) -> None:
     become(module, KINDS[forms.form_of(module)], keeps_forward=forms.extends_forward(module))
     module._set_up(recipe, stochastic)
-
-
-def misfit(training: Training, outputs: int, inputs: int) -> str:
-    """Why a weight of this shape cannot train, or nothing. Activations get their rows padded."""
-    shapes = ((0, inputs), (outputs, inputs), (0, outputs))
-    for recipe, shape in zip(training._recipes, shapes, strict=True):
-        if reason := shape_misfit(recipe, False, *shape) or shape_misfit(recipe, True, *shape):
-            return reason
-    return ""
-
-
-def shape_misfit(recipe: Recipe, colwise: bool, *shape: int) -> str:
-    for axis, multiple in storage_of(recipe._format, colwise).multiples(-1):
-        if shape[axis] % multiple:
-            return (
-                f"it has {shape[axis]} features, and {label_of(recipe)} needs a multiple of "
-                f"{multiple}"
-            )
-    return ""
 
 
 def without_state(training: Training) -> Training:

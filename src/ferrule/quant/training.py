@@ -24,6 +24,7 @@ from ferrule.quant.recipes import (
     label_of,
     resolve,
 )
+from ferrule.quant.storage import storage_of
 
 
 @saving.saved_in("ferrule.recipes")
@@ -69,6 +70,14 @@ class Training:
             return label_of(self.input)
         return names[0] if names else repr(self)
 
+    def _misfit(self, outputs: int, inputs: int) -> str:
+        """Why a weight of this shape cannot train, or nothing. Activations get padded rows."""
+        shapes = ((0, inputs), (outputs, inputs), (0, outputs))
+        for recipe, shape in zip(self._recipes, shapes, strict=True):
+            if reason := shape_misfit(recipe, False, *shape) or shape_misfit(recipe, True, *shape):
+                return reason
+        return ""
+
     def __getstate__(self) -> dict[str, Any]:
         return {"version": saving.VERSION, **vars(self)}
 
@@ -88,6 +97,17 @@ _PRESETS: Final = {
 }
 #: Transformer Engine's recipes, with its defaults.
 TRAINING_PRESETS: Final[Mapping[str, Training]] = MappingProxyType(_PRESETS)
+
+
+def shape_misfit(recipe: Recipe, colwise: bool, *shape: int) -> str:
+    """Why the recipe's blocks do not divide a matrix of features, or nothing."""
+    for axis, multiple in storage_of(recipe._format, colwise).multiples(-1):
+        if shape[axis] % multiple:
+            return (
+                f"it has {shape[axis]} features, and {label_of(recipe)} needs a multiple of "
+                f"{multiple}"
+            )
+    return ""
 
 
 def resolve_any(recipe: Recipe | Training | str) -> Recipe | Training:

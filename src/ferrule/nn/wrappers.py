@@ -1,4 +1,4 @@
-"""What Ferrule needs to know of PEFT's layers, which it does not import."""
+"""Looks through what wraps a layer: PyTorch's wrappers, and the adapters of PEFT."""
 
 from __future__ import annotations
 
@@ -7,6 +7,19 @@ from typing import Any
 import torch
 from torch import nn
 
+#: The attributes in which torch.compile and activation checkpointing keep what they wrap.
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """What is inside DDP, torch.compile, activation checkpointing and a `PeftModel`."""
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        return unwrapped(module.module)
+    if "base_model" in module._modules and hasattr(module, "get_base_model"):
+        return unwrapped(module.get_base_model())
+    inner = [module._modules[name] for name in _WRAPPED if name in module._modules]
+    return unwrapped(inner[0]) if inner else module
+
 
 def is_adapted(module: nn.Module) -> bool:
     """Whether it is an adapter around a `base_layer`."""
@@ -14,9 +27,14 @@ def is_adapted(module: nn.Module) -> bool:
 
 
 def base_of(module: nn.Module) -> nn.Module:
-    while is_adapted(module):
-        module = module.base_layer
-    return module
+    """The layer inside all wrappers and adapters."""
+    module = unwrapped(module)
+    return base_of(module.base_layer) if is_adapted(module) else module
+
+
+def is_weight_lora(module: nn.Module) -> bool:
+    """Whether it adds to a weight of its base layer while that runs, as LoRA does for experts."""
+    return is_adapted(module) and hasattr(module, "parameter_name")
 
 
 def is_plain_lora(module: Any) -> bool:
