@@ -198,3 +198,10 @@ def test_a_random_call_is_right_or_raises(text, data):
         with pytest.raises((ferrule.ShapeError, ferrule.DTypeError)):
             kernel(a, b, k)
         assert not RECEIVED
+
+
+def test_a_wrong_dtype_argument_is_named():
+    cast = ferrule.kernel("checked::cast_to(x: float32[n], U: dtype) -> (y: U[n])")
+
+    with pytest.raises(ferrule.DTypeError, match="cast_to: U is expected to be a dtype, but 'f33'"):
+        cast(W, "f33")

@@ -48,6 +48,17 @@ def test_inline_rms_norm_passes_the_check():
     check_everywhere(kernel)
 
 
+def test_inline_source_becomes_a_library_by_adding_its_export():
+    need_program("c++")
+    source = """
+    #include <cmath>
+    void root(ferrule::View<const float> x, ferrule::View<float> y) { y[0] = std::sqrt(x[0]); }
+    FERRULE_KERNEL(root, root, "cpu", "inline_library::root(x: float32[1]) -> (y: float32[1])");
+    """
+    library = ferrule.load(ferrule.cpp(source, "root", flags=["-O0"]).compile())
+    assert library.root(np.float32([9])).tolist() == [3]
+
+
 def test_a_function_written_for_tvm_ffi_needs_no_change():
     need_program("c++")
     source = """

@@ -150,7 +150,10 @@ def plain_scalar(signature: Signature, parameter: Scalar, value: Any) -> Any:
     kind, given = parameter.kind, number_kind(value)
     what = f"{signature.short_name}: {parameter.name}"
     if kind == "dtype":
-        return dtype(value)
+        try:
+            return dtype(value)
+        except DTypeError as error:
+            raise DTypeError(f"{what} is expected to be a dtype, but {error}") from None
     if kind == "tuple" and isinstance(value, (tuple, list)):
         if parameter.length not in (None, len(value)):
             raise ShapeError(

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 _COMMENT_OR_STRING: Final = r'//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"'
 _EXPORTS: Final = r"\b(?:FERRULE_EXPORT|FERRULE_KERNEL|TVM_FFI_DLL_EXPORT_TYPED_FUNC|__tvm_ffi_)"
+#: A header of the author's, or of Ferrule's, as opposed to one of the standard library.
+_PROJECT_INCLUDE: Final = r'#\s*include\s*(?:"|<[^>\n]*/)'
 #: A macro that exports a function, then the headers that it needs.
 _OWN_EXPORT: Final = ("FERRULE_EXPORT", "ferrule/kernel.h")
 _TVM_FFI_EXPORT: Final = (
@@ -109,7 +111,15 @@ def cpp(
         macro, *headers = _TVM_FFI_EXPORT if "tvm::ffi" in code else _OWN_EXPORT
         text += f"\n{macro}({name}, {name});\n"
         flags += [word for header in headers for word in ("-include", header)]
+    elif suffix != ".c" and _lacks_own_header(text, code):
+        flags += ["-include", "ferrule/kernel.h"]
     return CppFunction(file_name, text, name, flags)
+
+
+def _lacks_own_header(text: str, code: str) -> bool:
+    """A source that may include it itself keeps its own order, which matters for CUDA's headers."""
+    uses_macro = re.search(r"\bFERRULE_(?:EXPORT|KERNEL)\b", code)
+    return bool(uses_macro) and not re.search(_PROJECT_INCLUDE, text)
 
 
 def _suffix(language: str | None, file: Path | None, code: str) -> str:
