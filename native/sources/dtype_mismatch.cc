@@ -1,4 +1,5 @@
 // Global TVM FFI functions with which generated code reports a wrong dtype. They always fail.
+// docs/kernel-sources.md has their arguments and messages.
 
 #include <ferrule/kernel.h>
 

@@ -100,6 +100,10 @@ extern "C" __attribute__((weak, visibility("default"))) const FerruleKernelInfo*
 
 // Exports a function that returns void or Status as the TVM FFI function `name`. Its parameters
 // are of the types that Arguments::get takes, or it has one, an Arguments.
+//
+// An exception becomes the call's error. ferrule::Exception keeps its Status, std::bad_alloc is
+// kResourceExhausted, std::invalid_argument is kInvalidArgument, std::out_of_range is kOutOfRange,
+// any other std::exception is kInternal, and anything else is kUnknown.
 #define FERRULE_EXPORT(name, ...)                                                      \
   extern "C" __attribute__((visibility("default"))) int __tvm_ffi_##name(              \
       void*, const TVMFFIAny* ferrule_values, int32_t ferrule_count, TVMFFIAny*) {     \

@@ -1,4 +1,5 @@
 // Everything that the author of a kernel needs. It depends on TVM FFI's C API alone.
+// It needs C++17. Names in ferrule::detail may change.
 //
 //   void scale(ferrule::View<const float> x, float factor, ferrule::View<float> y) {
 //     for (int64_t i = 0; i < x.size(); ++i) y[i] = x[i] * factor;

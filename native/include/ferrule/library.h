@@ -1,8 +1,17 @@
 /* How a shared library describes its kernels: library ABI version 1, in plain C.
  *
  * Every later release of Ferrule opens a library of this version, so nothing here may change.
- * FERRULE_KERNEL implements it; another language can export the two functions itself. The version
- * also fixes how errors are named (Status::raise) and how the thread pool is found (parallel.h). */
+ * FERRULE_KERNEL implements it; another language can export the two functions itself, as
+ * tests/sources/abi_v1.c does. The version also fixes these:
+ *
+ * Functions  __tvm_ffi_<symbol> is a TVM FFI function. It gets the arguments in declared order,
+ *            and then the outputs.
+ * Errors     A TVM FFI error has the kind "ferrule.<CODE>", such as "ferrule.OUT_OF_RANGE", or
+ *            "ferrule.<CODE>:<result type>:<number>" for a result of CUDA or NCCL.
+ * Threads    The TVM FFI global "ferrule.parallel_for" takes no arguments, and returns a pointer to
+ *              void (int64_t count, int64_t grain,
+ *                    void (*body)(void* context, int64_t begin, int64_t end), void* context)
+ *            It is absent from a process that has not loaded Ferrule. */
 #ifndef FERRULE_LIBRARY_H_
 #define FERRULE_LIBRARY_H_
 

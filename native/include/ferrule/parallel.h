@@ -57,6 +57,7 @@ void run_ranges(int64_t count, int64_t grain, Body& body) {
 // Calls `body(begin, end)` on ranges that together cover [0, count), and waits for them. `grain` is
 // the least number of items worth a thread. If `body` returns a Status, so does this: the first
 // error. An exception in `body` is thrown again here. After a failure, other ranges may be skipped.
+// Calls may be nested. FERRULE_NUM_THREADS sets the number of threads.
 template <typename Body>
 auto parallel_for(int64_t count, int64_t grain, Body&& body) {
   if constexpr (std::is_void_v<decltype(body(count, count))>) {

@@ -1,5 +1,6 @@
 // The one table of CUDA and NCCL results, and the wording of their errors. It needs no CUDA header;
-// Python reads it through libferrule_cuda.so.
+// Python reads it through libferrule_cuda.so. The codes are those that IREE gives, except that IREE
+// knows neither ncclTimeout nor the runtime's own numbers.
 #ifndef FERRULE_RESULTS_H_
 #define FERRULE_RESULTS_H_
 

@@ -35,7 +35,12 @@ class Device:
     index: int = 0
 
     def to(self, system: str) -> Any:
-        """This device in `system`: its device object or place, or DLPack's (type, index)."""
+        """This device in "torch", "jax", "paddle" or "tvm", or as "dlpack"'s (type, index).
+
+        A device that the system lacks raises DeviceError. JAX's devices, and Paddle's places other
+        than CPU and GPU, exist only for hardware that is present; without it the code is
+        UNAVAILABLE.
+        """
         return _names(_known_system(system)).to(self)
 
     def __str__(self) -> str:
@@ -85,7 +90,20 @@ def _names(system: str) -> DeviceNames:
 def device(value: object, system: str | None = None) -> Device:
     """The device of an array, or the one that a name, a framework's device or a DLPack pair means.
 
-    `system` says whose word a name is, and whose current device a name with no index means.
+    Types have DLPack's names, such as "vulkan" and "cuda_managed". These go by other names too:
+
+      Type         PyTorch               JAX    Paddle
+      cuda (gpu)   cuda                  cuda   gpu
+      rocm (hip)   cuda in a ROCm build  rocm   gpu in a ROCm build
+      cuda_host                                 gpu_pinned
+      oneapi       xpu (Intel's GPU)     sycl
+      metal (mps)  mps                   METAL
+      xpu                                       XPUPlace (Kunlun's accelerator)
+      npu          npu, by its plug-in          CustomPlace
+      custom                                    CustomPlace
+
+    A name with no index means the current device of the frameworks that are loaded, or else 0. If
+    they disagree, it raises. `system` says whose word a name is, and whose current device counts.
     """
     if system is not None:
         _known_system(system)
@@ -169,7 +187,11 @@ _OLD_NAMES: Final = {"mkldnn": "onednn", "gpu": "cuda", "gpudnn": "cudnn"}
 
 
 def backend(name: str | Backend) -> Backend:
-    """The backend of that name, in any letter case."""
+    """The backend of that name, in any letter case.
+
+    "cpu" and "onednn" (or "mkldnn") run on the CPU, and "cuda" (or "gpu") and "cudnn" (or "gpudnn")
+    on CUDA. "rocm", "xpu", "npu" and "custom" run on the device type of their name.
+    """
     if isinstance(name, Backend):
         return name
     wanted = str(name).lower()

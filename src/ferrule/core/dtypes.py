@@ -74,7 +74,11 @@ class DType(enum.Enum):
         return -(-count * self.bits // 8)
 
     def to(self, system: str, default: Any = _REQUIRED) -> Any:
-        """This type in `system`: a dtype object, an enum's number, a name or a DLPack triple."""
+        """This type in `system`: a dtype object, an enum's number, a name or a DLPack triple.
+
+        `ferrule.dtype` lists the systems. If that one lacks the type, this returns `default`, or
+        raises DTypeError.
+        """
         found = _translate(self, _known_system(system))
         if found is not None:
             return found
@@ -275,7 +279,14 @@ def dtype(value: DTypeLike, system: str | None = None, default: _T = ...) -> DTy
 
 @saved_in("ferrule")
 def dtype(value: DTypeLike, system: str | None = None, default: Any = _REQUIRED) -> Any:
-    """The type that `value` means: any framework's dtype, a name, or a number of `system`."""
+    """The type that `value` means: any framework's dtype, a name, or a number of `system`.
+
+    A name may be in any letter case, and short or qualified: "bf16", "half", "e4m3",
+    "torch.float32". Names that differ in meaning from place to place, such as "float" and "i8", are
+    refused. The systems are numpy, torch, jax, paddle, tvm, dlpack, xla, iree, te (Transformer
+    Engine), paddle_proto, nccl and safetensors, and `ferrule dtypes` prints their table. An unknown
+    type raises DTypeError, unless there is a `default`.
+    """
     if isinstance(value, DType):
         return value
     name = _name_of(value, system, default is _REQUIRED)

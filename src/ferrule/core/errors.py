@@ -32,7 +32,10 @@ class Code(enum.IntEnum):
 
 
 class Error(RuntimeError):
-    """Every failure that Ferrule reports. `file` and `line` are set when the origin is known."""
+    """Every failure that Ferrule reports. It pickles with its attributes and its notes.
+
+    `file` and `line` say where it arose in C++, or who called CUDA or NCCL from Python.
+    """
 
     code: Code = Code.INVALID_ARGUMENT
     file: str | None = None

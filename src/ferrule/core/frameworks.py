@@ -1,4 +1,24 @@
-"""The one table of frameworks. Each has a package in `ferrule.frameworks`, loaded in parts."""
+"""The one table of frameworks. Each has a package in `ferrule.frameworks`, loaded in parts.
+
+A part is a module that is imported when it is first needed. Only `exchange` is required.
+
+  Part         Holds                     For
+  adapter      ADAPTER, an Adapter       Kernels and quantization
+  exchange     EXCHANGE, an Exchange     ferrule.to
+  naming       DTYPES and DEVICES        ferrule.dtype and ferrule.device
+  driver       DRIVER, a Driver          testing.check
+  collectives  connect, a Communicator   ferrule.distributed
+  ddp          Hook                      ferrule.distributed.ddp_hook
+  pytrees      register                  Passing a Quantized into compiled functions
+  aliases      aliases and kernel_name   ferrule.kernel_name and ferrule.op_names
+
+A new framework also needs an extra in pyproject.toml, its oldest version in `extras.py`, and its
+name in `SYSTEMS` of `dtypes.py` and `devices.py` and in the overloads of `to`. If its arrays lack
+DLPack's C exchange API, it needs a reader in native/call/.
+
+The private names that Ferrule uses of a framework are in that package's `compat.py`, except the two
+marks that `tracing.py` sets before any framework is loaded.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +38,7 @@ class Framework(NamedTuple):
     extra: str
     #: Its array classes as "package.Class". They are told by name, which needs no import.
     arrays: tuple[str, ...]
-    #: The modules of its package that others ask for; docs/architecture.md describes them.
+    #: The modules of its package that others ask for, as listed above.
     parts: tuple[str, ...]
     #: A module that is loaded wherever its compiler reads Ferrule's own bytecode.
     tracer: str | None = None

@@ -23,7 +23,10 @@ class CudaError(_LibraryError):
 
 
 class NcclError(_LibraryError):
-    """An `ncclResult_t`. `ncclInProgress` has the code DEFERRED, and is no failure."""
+    """An `ncclResult_t`. `ncclInProgress` has the code DEFERRED, and is no failure.
+
+    It is never `fatal`, as NCCL does not say which CUDA error is behind `ncclUnhandledCudaError`.
+    """
 
 
 _CLASSES: dict[str, type[CudaError | NcclError]] = {

@@ -33,7 +33,12 @@ class Library:
         return f"<{self._spec.title}, version {self.version}, {self.path}>"
 
     def call(self, name: str, *args: Any, note: str | None = None) -> None:
-        """Calls the function `name`, and raises unless it succeeds."""
+        """Calls the function `name`, and raises unless it succeeds. The error ends with `note`.
+
+        It may be any exported function that returns a result, and its arguments are integers, None
+        or `ctypes` values. Where `cuda.h` renames a function, give the exported name, such as
+        "cuMemcpyHtoD_v2".
+        """
         if error := self._run(name, args, note):
             raise error
 

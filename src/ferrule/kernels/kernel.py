@@ -77,9 +77,11 @@ class Kernel:
 
     @never_rewritten
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Checks the arguments, and returns the `mut` arrays and the outputs.
+        """Checks the arguments, and returns the `mut` arrays and then the outputs.
 
-        `out=` takes the array, or the tuple of arrays, to write the outputs to.
+        One result comes by itself, and several as a tuple. `out=` takes the array to write the
+        output to, or a tuple for all outputs, with None for those that the call does not make. JAX
+        refuses `out=`.
         """
         adapter = None
         if args and type(args[0]) is ndarray:
@@ -141,10 +143,20 @@ class Kernel:
     ) -> Any:
         """Adds an implementation, or replaces that for the same backend and dtypes.
 
-        `dtypes` restricts it: to one type or several, or by a dict for each type variable.
-        `order` names the arguments, outputs and dims that `function` takes, if not as declared.
-        It is also a decorator, with options or without. A kernel with no docstring of its own
-        takes that of a Python function.
+        `function` comes from `ferrule.cpp`, `triton`, `tilelang` or `iree`, or is a TVM FFI
+        function or a Python callable. It gets the arguments in declared order, scalars included,
+        and then the outputs, which hold arbitrary bytes. What it returns is ignored.
+
+        A Python callable runs on the CPU and holds the GIL. It gets NumPy views that are valid
+        until it returns, and only outputs and `mut` arrays are writable. A Numba function with
+        explicit signatures gets writable inputs too, and must not write to them. Numba has no
+        16-bit floats, so exclude them with `dtypes`.
+
+        `dtypes` restricts it: to one type or several, or by a dict for each type variable. `order`
+        names the arguments, outputs and dims that `function` takes, if not as declared.
+
+        It is also a decorator, with options or without. A kernel with no docstring of its own takes
+        that of a Python function.
         """
         if function is _DECORATOR:
             return functools.partial(self.implement, backend=backend, dtypes=dtypes, order=order)
@@ -165,7 +177,14 @@ class Kernel:
     def vjp(self, function: Any = _DECORATOR, *, saves: Iterable[str] | None = None) -> Any:
         """Sets the gradient: `function(inputs, outputs, cotangents)` gives one per array input.
 
-        `saves` names the arrays that are kept for it, by default all. The others arrive as None.
+        `inputs` has the scalars too, and a list argument gets and gives a list. A float output that
+        nothing used has zeros for its cotangent, and an integer, absent or `aux` one has None. The
+        rule may return None for zeros. It is also a decorator.
+
+        `saves` names the arrays that are kept for it, by default all. The others arrive as None,
+        and may be freed or changed in place. JAX keeps what either rule names, until XLA drops what
+        is not read. A static graph of Paddle keeps everything. In eager Paddle, a second derivative
+        through a saved output needs every array argument saved too.
         """
         return self._set_rule("vjp", saves, function)
 
@@ -178,12 +197,20 @@ class Kernel:
     def jvp(self, function: Any = _DECORATOR, *, saves: Iterable[str] | None = None) -> Any:
         """Sets forward mode: `function(inputs, outputs, tangents)` gives one per output.
 
-        `tangents` has one for each array input. `saves` is as for `vjp`.
+        `tangents` has one for each array input, and one that is returned for an `aux` output is not
+        used. The rest is as for `vjp`. PyTorch and JAX have forward mode, and their `hessian` needs
+        both rules.
         """
         return self._set_rule("jvp", saves, function)
 
     def autocast(self, policy: Literal["lower", "float32"] | None) -> Kernel:
-        """Under a framework's autocast, casts float arguments to its lower type, or to float32.
+        """Under PyTorch's or Paddle's autocast, casts floats to its lower type, or to float32.
+
+        That applies to float32, bfloat16 and float16 arguments whose type variable allows the new
+        type. One that is declared with a fixed type is cast to that, and one that shares its
+        variable with a `mut` array or a `dtype` argument follows that one. `mut` arrays, calls with
+        `out=` and calls through `torch.ops` are not cast. In PyTorch the rules run with autocast
+        off.
 
         Returns this kernel. With None, as at first, nothing is cast.
         """
@@ -201,7 +228,7 @@ class Kernel:
             return known or Kernel(self._signature, _base=self, _forced=forced)
 
     def register(self, framework: str) -> None:
-        """Makes the kernel known to a framework now, as loading an exported program needs."""
+        """Makes the kernel known to "torch" or "jax" now, as loading an exported program needs."""
         adapter_named(framework).register(self)
 
     def __repr__(self) -> str:

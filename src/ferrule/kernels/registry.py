@@ -26,7 +26,15 @@ _PACKAGE: Final = __file__.rsplit(os.sep, 2)[0] + os.sep
 
 
 def kernel(signature: str, *, aliases: Iterable[str] = (), doc: str | None = None) -> Kernel:
-    """Declares a kernel, whose docstring is `doc`. The same declaration gives the same kernel."""
+    """Declares a kernel by its signature, such as "demo::scale(x: T[..., n]) -> (y: T[..., n])".
+
+    docs/signatures.md has the grammar and its limits. A malformed signature raises a SignatureError
+    that points at the column. `aliases` are more names by which `lookup` finds the kernel. Its
+    docstring is `doc`, or else that of its first Python implementation, or else the declaration.
+
+    The same declaration gives the same kernel, and another one under a taken name is refused.
+    Kernels are pickled by name, so the process that loads one must declare it.
+    """
     from ferrule.signature.parser import parse  # It would slow `import ferrule`.
 
     parsed = parse(signature)
@@ -99,14 +107,20 @@ copyreg.pickle(Kernel, _reduce)
 
 
 def kernel_name(operator: str, system: str = "ferrule") -> str:
-    """The kernel behind an operator. An alias applies once; an unknown name stays as it is."""
+    """The kernel behind an operator. An alias applies once; an unknown name stays as it is.
+
+    With `system="paddle"` the installed Paddle's own map answers: "matmul_v2" gives "matmul".
+    """
     if system == "ferrule":
         return _ALIASES.get(operator, operator)
     return str(_aliases_module(system).kernel_name(operator))
 
 
 def op_names(kernel: str, system: str = "ferrule") -> tuple[str, ...]:
-    """The operators that are aliases of a kernel; its own name, if there are none."""
+    """The operators that are aliases of a kernel; its own name, if there are none.
+
+    `system` is "ferrule" or "paddle", as for `kernel_name`.
+    """
     aliases = dict(_ALIASES) if system == "ferrule" else _aliases_module(system).aliases()
     return tuple(sorted(op for op, target in aliases.items() if target == kernel)) or (kernel,)
 

@@ -66,10 +66,13 @@ def check(
     """Raises a CheckError unless the kernel agrees with `reference` and keeps to its signature.
 
     `reference` takes the kernel's arguments by position, as NumPy arrays, and returns its results.
-    Floats reach it as float64, unless `widen` is false. `values` gives the choices for a dim, an
-    axis group, a type variable or a scalar, or a function `(rng, shape, sizes)` that fills an
-    array. `frameworks` defaults to all that are installed. `gradients` may name the arguments
-    whose gradients count. The check runs on the CPU.
+    It may change its `mut` arrays in place instead of returning them. Floats reach it as float64,
+    unless `widen` is false.
+
+    `values` gives the choices for a dim, an axis group, a type variable or a scalar, or a function
+    `(rng, shape, sizes)` that fills an array. `frameworks` defaults to all that are installed, and
+    NumPy always runs. `gradients` may name the arguments whose gradients count. The check runs on
+    the CPU. docs/testing.md lists what it tries, and the default tolerances.
     """
     if not isinstance(kernel, Kernel) or not callable(reference):
         raise SignatureError(

@@ -43,9 +43,25 @@ def to(
 def to(x: object, target: str, copy: bool | None = None) -> Any:
     """`x` as an array of "numpy", "torch", "jax", "paddle", "tvm" or "iree", bit for bit.
 
-    `x` is an array of any of them, any other DLPack producer, or a DLPack capsule. `copy=None`
-    shares memory when it can, `False` shares or raises, and `True` never shares. A `Quantized` or a
-    `DelayedState` comes back as one that holds the target's arrays.
+    `x` is an array of any of them, an IREE `HalBufferView`, any other DLPack producer, or a DLPack
+    capsule. One that is already the target's comes back as it is. A `Quantized` or a `DelayedState`
+    comes back as one that holds the target's arrays. IREE's arrays are on its "local-task" device.
+    A type that the target lacks raises DTypeError, as a 64-bit type does for JAX while x64 is off.
+    Gradients do not cross frameworks.
+
+    `copy=None` shares memory when it can, `False` shares or raises, and `True` never shares.
+    docs/exchange.md lists what needs a copy. Shared memory lives until its last view is gone, and
+    any thread may drop that view. A torch tensor that was shared can no longer be resized. With
+    `copy=False` read-only memory is shared too, and you must not write to it.
+
+    Types below a byte are copied where the two sides store them differently. NumPy gives each
+    element a byte. So does PyTorch, except that it packs FP4 in pairs along the last axis, which
+    must be even. JAX, TVM FFI and IREE pack across the ends of rows, the first element in the
+    lowest bits. JAX always copies these types in, and shares only FP4 out.
+
+    GPU memory stays on its device, and the target's stream waits for the source's. Where it needs a
+    copy, its own framework makes it. A JAX array on several devices, or of integers below a byte,
+    arrives on the host. Without a CPU backend, JAX copies host memory to its default device.
     """
     if not isinstance(target, str) or target not in _TARGETS:
         raise Error(f"unknown target {target!r}; there are {', '.join(_TARGETS)}")

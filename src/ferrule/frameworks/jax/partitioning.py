@@ -1,4 +1,7 @@
-"""Follows a rule on auto axes, where only the compiler learns how the arrays are sharded."""
+"""Follows a rule on auto axes, where only the compiler learns how the arrays are sharded.
+
+docs/frameworks.md lists the limits that `custom_partitioning` brings.
+"""
 
 from __future__ import annotations
 

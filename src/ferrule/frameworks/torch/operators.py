@@ -1,4 +1,7 @@
-"""The `torch.ops` operator that a signature gives, and calls through it."""
+"""The `torch.ops` operator that a signature gives, and calls through it.
+
+It takes DTensors in its autograd kernel, so a direct call under `torch.inference_mode()` cannot.
+"""
 
 from __future__ import annotations
 

@@ -83,11 +83,26 @@ def cpp(
     flags: Sequence[str] = (),
     language: str | None = None,
 ) -> CppFunction:
-    """The function `name` of C++ `source`, as an implementation for `Kernel.implement`.
+    """The function `name` of C, C++ or CUDA `source`, as an implementation for `Kernel.implement`.
 
-    `source` is the code, or a `Path` to it. If it exports nothing, `<ferrule/kernel.h>` is included
-    and `name` is exported for you. `flags` go to the compiler after Ferrule's own. `language` is
-    "c", "c++" or "cuda": by default the file's, or "cuda" for code that says `__global__`.
+    `source` is the code, or a `Path` to it. If it exports nothing, `name` is exported for you, and
+    `<ferrule/kernel.h>` is included, or TVM FFI's headers for code that uses `tvm::ffi` types. For
+    several functions to share one compilation, write `FERRULE_EXPORT(name, function);` for each.
+
+    `language` chooses the compiler, and by default follows from the source:
+
+      "c"     A .c file, which defines `__tvm_ffi_<name>` itself. CC, or cc, gcc, clang.
+      "cuda"  A .cu file, or code that says `__global__`. CUDACXX, or nvcc in CUDA_HOME or PATH.
+      "c++"   Everything else. CXX, or c++, g++, clang++.
+
+    `flags` follow Ferrule's own, `-O3 -ffp-contract=off`. CUDA is built for the arrays' device
+    unless they name an architecture, and that device is current while the function runs.
+
+    It compiles at the first call, or at `.compile()`, which returns the library's path. A compile
+    error is a `ferrule.Error` with the compiler's message. Libraries are cached in
+    FERRULE_CACHE_DIR, by default ~/.cache/ferrule, which you may delete. An entry depends on the
+    source, the flags, the files that they name, the compiler, and the included headers other than
+    the system's. Processes that race compile once.
     """
     if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)):
         raise Error(f"the name of a C++ function is an identifier, but got {name!r}")

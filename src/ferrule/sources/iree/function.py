@@ -73,10 +73,18 @@ def iree(
 ) -> IreeFunction:
     """`function` of a module compiled for the CPU; `vmfb` is its bytes or its path.
 
-    The function takes the kernel's arguments, and returns its `mut` arrays and then its outputs.
+    Give the result to `Kernel.implement`, or call it directly if its results' shapes are static.
+    The function takes the kernel's arguments, where `...` may fold into one axis, and returns its
+    `mut` arrays and then its outputs. Results are copied, unless it takes their storage
+    (`iree.abi.output`). Lists, optional arguments and types below a byte are refused.
+
     A module may overwrite an input and does not record it, so it gets copies. `share=True` promises
-    that what it writes does not depend on the data. The first call with new shapes or scalars then
-    runs on watched copies, and later ones share the 64-byte aligned inputs that it left alone.
+    that what it writes does not depend on the data, as it does in a scatter or a branch. The first
+    call with new shapes or scalars then runs on watched copies, and later ones share the 64-byte
+    aligned inputs that it left alone.
+
+    IREE's status becomes the `code` of a `ferrule.Error`. A module must not fail with DEFERRED:
+    IREE takes that for a pause and resumes it, so the call never returns.
     """
     if isinstance(vmfb, str | os.PathLike):
         try:

@@ -73,8 +73,13 @@ class _NoSuchKernel(Error, AttributeError):
 def load(path: str | os.PathLike[str]) -> Library:
     """Declares and implements the kernels that a library exports with FERRULE_KERNEL.
 
+    The result has each kernel as an attribute, and in `.kernels` by its full name. `.exports` lists
+    the implementations, as `ferrule inspect` does. A library of a newer ABI version is refused with
+    INCOMPATIBLE.
+
     Loading runs the library's code, so load only what you trust. After a rebuild, loading again
-    gives the same kernels the new code.
+    gives the same kernels the new code. Replace the file, as linkers do: copying over a loaded
+    library can crash the process.
     """
     file = Path(path).absolute()
     handle, loaded_as = open_library(file)

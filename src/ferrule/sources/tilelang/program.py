@@ -124,9 +124,15 @@ def tilelang(
 ) -> Kernel:
     """A kernel for the CPU and CUDA, whose signature comes from the program's parameters.
 
-    A buffer that is only written is an output, and one that is also read is `mut`; `out_idx` lists
-    the outputs instead. `name` is the kernel's, as in "demo::add". The result can also be given to
-    `Kernel.implement`, where a `...` of that signature folds into the program's first axis.
+    A buffer that is only written is an output, which the program must fill, and one that is also
+    read is `mut`; `out_idx` lists the outputs instead. `name` is the kernel's, as in "demo::add",
+    and `pass_configs` go to TileLang. The result can also be given to `Kernel.implement`, where a
+    `...` of that signature folds into the program's first axis.
+
+    For the CPU, TileLang's C output is compiled and cached as by `ferrule.cpp`. That target has no
+    fragments, so use `T.alloc_local`. On CUDA, arrays must be aligned to 16 bytes. A size or an
+    integer that the program's 32-bit variables cannot hold raises OUT_OF_RANGE. Lists and optional
+    arguments are refused.
     """
     tvm = require("tilelang", extra="tilelang").tvm
     if not isinstance(prim_func, tvm.tirx.PrimFunc):

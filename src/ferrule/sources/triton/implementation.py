@@ -127,10 +127,23 @@ def triton(
 ) -> TritonImplementation:
     """Makes a `@triton.jit` function an implementation for the backend "cuda".
 
-    Each parameter takes the argument, output, dim or type variable of its name, unless `values`
-    gives it a constant or, as a string, another name or an integer expression. `grid` is up to
-    three such expressions, like `"cdiv(x.size, BLOCK)"`. The outputs in `zero` are cleared first,
-    for atomics. `options` are Triton's own, such as `num_warps`.
+    Each parameter takes the argument, output, dim or type variable of its name, or else its
+    default, unless `values` gives it a constant or, as a string, another name or an integer
+    expression. `grid` is up to three such expressions, like `"cdiv(x.size, BLOCK)"`, and one with a
+    0 launches nothing. The outputs in `zero` are cleared first, for atomics. `options` are Triton's
+    own, such as `num_warps`; `enable_fp_fusion` is off unless you turn it on.
+
+    Expressions are those of signatures. They may also read the names in `values`, a tuple's items
+    as `pad[0]`, and an array's `.size`, `.rows` (all axes but the last), `.shape[i]` and
+    `.strides[i]`. The value "capability" is the device's: 90 for sm_90.
+
+    Integers are 64-bit and floats 32-bit, unless the parameter is annotated. An absent optional
+    argument is None, and 0 in an expression. E8M0 and types below a byte arrive as uint8. Each
+    value of a `tl.constexpr` parameter is compiled separately, and so are sizes and addresses that
+    are multiples of 16. After a variant's first call, no Python runs.
+
+    Lists, autotune, heuristics, tensor descriptors, clusters, and cooperative or dependent launches
+    are refused.
     """
     if not hasattr(function, "params"):
         raise SignatureError(
