@@ -1,7 +1,7 @@
 """Quantized safetensors checkpoints, streamed: written, converted, checked and read."""
 
 from ferrule.checkpoint import checking as _checking
-from ferrule.checkpoint.checking.values import check
+from ferrule.checkpoint.checking.job import check
 from ferrule.checkpoint.conversion.jobs import convert, dequantize, quantize
 from ferrule.checkpoint.findings import CheckedTensor, Finding
 from ferrule.checkpoint.reader import Checkpoint, open

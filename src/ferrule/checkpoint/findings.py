@@ -111,3 +111,8 @@ def byte_size(count: int) -> str:
 
 def spelled(number: float) -> str:
     return "NaN" if math.isnan(number) else f"{number:g}"
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's error, to quote in one of ours."""
+    return " ".join(str(error).split()) or type(error).__name__

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from ferrule.cli import streams
 from ferrule.cli.arguments import parse
-from ferrule.cli.terminal import flush, print_json, speaks, warn
+from ferrule.cli.terminal import flush, is_first_rank, print_json, warn
 from ferrule.core.errors import Code, Error
 
 _FAILED = 1
@@ -36,7 +36,7 @@ def run(arguments: Sequence[str] | None = None) -> int:
     except MemoryError:
         code, message = Code.RESOURCE_EXHAUSTED, "out of memory"
     warn(f"error: {message}")
-    if options.json and speaks():
+    if options.json and is_first_rank():
         with contextlib.suppress(streams.OutputError):
             print_json({"error": {"code": code.name, "message": message}})
             flush()

@@ -14,7 +14,7 @@ from ferrule.checkpoint.conversion.calibration import TOKENS
 from ferrule.checkpoint.conversion.defaults import NAMED_FORMATS, RULES
 from ferrule.checkpoint.loaders import LOADERS
 from ferrule.checkpoint.parallel.coordinator import TIMEOUT
-from ferrule.cli import checkpoints, evaluation, lookups, models
+from ferrule.cli import checkpoints, lookups, models
 
 _RECIPES = ", ".join(NAMED_FORMATS)
 _DIALECTS = ", ".join(dialects.DIALECTS)
@@ -272,7 +272,7 @@ _COMMANDS: dict[Callable[[Namespace], int], Callable[[ArgumentParser], None]] = 
     checkpoints.check: _check,
     checkpoints.demo: _demo,
     models.generate: _generate,
-    evaluation.eval: _eval,
+    models.eval: _eval,
     lookups.inspect: _inspect,
     lookups.dtypes: _dtypes,
     lookups.info: lambda command: None,

@@ -8,11 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ferrule import checkpoint
-from ferrule.checkpoint.files.io import write_whole
 from ferrule.checkpoint.parallel.ranks import launched_rank
+from ferrule.cli import pages
 from ferrule.cli.summaries import print_check, print_report
-from ferrule.cli.terminal import flush, print_json, progress_bar, say, speaks, warn
-from ferrule.core.errors import CheckpointError
+from ferrule.cli.terminal import flush, is_first_rank, print_json, progress_bar, say, warn
 
 _WRITING = ("source", "destination", "dry_run", "overwrite", "timeout")
 _FOR_LOADERS = ("dialect", "dynamic_activations", "loaders", "servers_only")
@@ -41,8 +40,8 @@ def convert(options: Namespace) -> int:
 def check(options: Namespace) -> int:
     """Look for faults that load silently and generate garbage."""
     page: Path | None = options.report
-    if page and page.is_file() and page.suffix.lower() not in (".html", ".htm"):
-        raise CheckpointError(f"--report would overwrite {page}, which is no HTML file")
+    if page:
+        pages.require_html(page)
     with progress_bar("Checking") as bar:
         found = checkpoint.check(
             options.source,
@@ -52,20 +51,14 @@ def check(options: Namespace) -> int:
             distributed=True,
             timeout=options.timeout,
         )
-    if not speaks():
+    if not is_first_rank():
         return 0  # torchrun would kill the first rank in mid-sentence.
-    status = 0 if found.ok else 1
-    if page:
-        try:
-            write_whole(page, found.to_html().encode())
-        except CheckpointError as error:  # The verdict is still worth having.
-            warn(f"error: {error}")
-            status = 1
+    has_page = page is None or pages.write(page, found.to_html())
     if options.json:
         print_json(found.to_json())
     else:
         print_check(found, everything=options.all)
-    return status
+    return 0 if found.ok and has_page else 1
 
 
 def demo(options: Namespace) -> int:
@@ -117,7 +110,7 @@ def _write(
     arguments = {name: getattr(options, name) for name in (*_WRITING, *names)}
     with contextlib.closing(_Stages(title)) as bars:
         report = job(**arguments, progress=bars, distributed=launched_rank() is not None)
-    if not speaks():
+    if not is_first_rank():
         return 0
     try:
         if options.json:

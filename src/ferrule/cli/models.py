@@ -9,16 +9,18 @@ import unicodedata
 import warnings
 from argparse import Namespace
 from collections.abc import Iterator
+from pathlib import Path
 
-from ferrule.checkpoint.findings import printable
+from ferrule.checkpoint.findings import one_line, printable
+from ferrule.cli import pages
 from ferrule.cli.streams import writing_output
-from ferrule.cli.terminal import print_json, say, warn
+from ferrule.cli.terminal import print_json, print_table, progress_bar, say, warn
 from ferrule.core.errors import Code, Error
+from ferrule.models import api
 
 
 def generate(options: Namespace) -> int:
     """Stream a model's reply to a prompt, with its weights packed."""
-    from ferrule.models import api
 
     api.require()
     from ferrule.models import generation
@@ -52,6 +54,39 @@ def generate(options: Namespace) -> int:
     return 0
 
 
+def eval(options: Namespace) -> int:
+    """Measure what quantizing cost, by running a model beside its original."""
+
+    page: Path | None = options.report
+    if page:
+        pages.require_writable(page)
+    api.require()
+    from ferrule.models import evaluation, report
+
+    with _as_messages():
+        found = evaluation.evaluate(
+            options.source,
+            options.against,
+            tokens=options.tokens,
+            text_file=options.text,
+            by_weight=page is not None,
+            weights_only=options.weights_only,
+            device=options.device,
+            trust_remote_code=options.trust_remote_code,
+            stage=progress_bar,
+            shows_progress=sys.stderr.isatty(),
+        )
+    status = 0 if page is None or pages.write(page, report.render(found)) else 1
+    if options.json:
+        print_json(found.to_json())
+        return status
+    print_table(report.HEADER, report.figure_rows(found), numbers=" ##")
+    say()
+    for sentence in report.conditions(found):
+        say(sentence)
+    return status
+
+
 def _show(text: str) -> None:
     """A model's words must not steer the terminal."""
     with writing_output():
@@ -72,6 +107,5 @@ def _as_messages() -> Iterator[None]:
             yield
         except Error:
             raise
-        except (ValueError, RuntimeError, ImportError, AssertionError, IndexError) as error:
-            message = " ".join(str(error).split()) or type(error).__name__
-            raise Error(message, code=Code.FAILED_PRECONDITION) from None
+        except api.LIBRARY_ERRORS as error:
+            raise Error(one_line(error), code=Code.FAILED_PRECONDITION) from None

@@ -16,7 +16,7 @@ from ferrule.cli.streams import writing_output
 _REDRAW_SECONDS = 0.1
 
 
-def speaks() -> bool:
+def is_first_rank() -> bool:
     """Of the ranks that torchrun starts, only the first prints the result."""
     return not launched_rank()
 
@@ -54,7 +54,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], *, numbers
 @contextlib.contextmanager
 def progress_bar(title: str) -> Iterator[Callable[[int, int], None] | None]:
     """Draws on a terminal only, and from the first report on: a download has its own bars."""
-    if not (sys.stderr.isatty() and speaks()):
+    if not (sys.stderr.isatty() and is_first_rank()):
         yield None
         return
     from rich import console, progress

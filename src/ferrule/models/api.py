@@ -9,6 +9,9 @@ from ferrule.checkpoint.reports import Report
 from ferrule.core import extras
 from ferrule.quant.recipes import Recipe
 
+#: What transformers and PyTorch raise for a model that they cannot build or run.
+LIBRARY_ERRORS = (ValueError, RuntimeError, ImportError, AssertionError, IndexError)
+
 
 def from_pretrained(
     source: Location,

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ferrule.checkpoint.parallel.workers import Progress
 from ferrule.models import divergence
 from ferrule.models.packing import stored_names
 from ferrule.nn import experts
@@ -32,7 +33,7 @@ class _Probe(NamedTuple):
 
 
 def costs(
-    model: Any, original: Any, tokens: torch.Tensor, progress: divergence.Progress | None = None
+    model: Any, original: Any, tokens: torch.Tensor, progress: Progress | None = None
 ) -> dict[str, float]:
     """Each weight's part of the KL divergence for each token, by its name in the checkpoint.
 

@@ -68,17 +68,17 @@ class _Rounding(DynamicCache):
 
 def simulate(model: Any, stored: Model) -> bool:
     """Makes every call of `model` start a rounding cache, if `stored` has one. Returns whether."""
-    if not kv_cache._scheme(stored):
+    if not kv_cache.declared_scheme(stored):
         return False
     # With latent attention, servers cache other tensors than transformers does.
     is_latent = getattr(model.config.get_text_config(), "kv_lora_rank", None)
-    if is_latent or not kv_cache._is_plain_fp8(stored):
+    if is_latent or not kv_cache.is_plain_fp8(stored):
         warn("the KV cache is not simulated, as it is not FP8 with one scale for keys and values")
         return False
     scales = {
         (int(layer[1]), one): float(read_dense(weight.data).reshape(()))
         for weight, attention, kind in kv_cache.scales(stored)
-        if (layer := _LAYER.search(f".{attention}.")) and not stored.is_draft(attention)
+        if (layer := _LAYER.search(f".{attention}.")) and not stored.is_draft_layer(attention)
         for one in kind
     }
     model.register_forward_pre_hook(functools.partial(_with_cache, scales), with_kwargs=True)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-Progress = Callable[[int, int], None]
+from ferrule.checkpoint.parallel.workers import Progress
 
 #: Bounds on one batch, which has at least one sequence.
 _MOST_LOGITS, _MOST_TOKENS = 1 << 25, 2048

@@ -17,12 +17,13 @@ from ferrule.checkpoint.dialects.model import Model
 from ferrule.checkpoint.files.history import jobs_of
 from ferrule.checkpoint.files.json_io import Json
 from ferrule.checkpoint.files.source import Location, Source
+from ferrule.checkpoint.parallel.workers import Progress
 from ferrule.core.errors import CheckpointError, Code, Error
 from ferrule.models import attribution, cache, classes, divergence, text
 from ferrule.models.api import from_pretrained
-from ferrule.models.divergence import Figures, Progress
-from ferrule.models.generation import load_tokenizer
+from ferrule.models.divergence import Figures
 from ferrule.models.quantizer import packed_modules
+from ferrule.models.tokenizer import load_tokenizer
 
 #: Takes a stage's title, and gives what the stage reports to.
 Stage = Callable[[str], AbstractContextManager[Progress | None]]
@@ -76,10 +77,10 @@ def evaluate(
     device: str | None = None,
     trust_remote_code: bool = False,
     stage: Stage = lambda title: contextlib.nullcontext(),
-    is_quiet: bool = False,
+    shows_progress: bool = True,
 ) -> Evaluation:
     """Everything that can be refused is refused before a weight is read."""
-    if is_quiet:
+    if not shows_progress:
         logging.disable_progress_bar()
     digest = None if text_file is None else text.digest(text_file)
     stored, stored_original = Model.readable(source), Model.readable(against)

@@ -65,7 +65,7 @@ class Files:
         _join_mlx_experts(state)
         return state
 
-    def misfit(self, assembly: Assembly) -> str:
+    def expansion_reason(self, assembly: Assembly) -> str:
         """Why its matrices cannot be read as one stack, or nothing."""
         if len({*map(len, assembly.matrices)}) == 1 and all(
             len({self._kind(piece.original.key) for piece in pieces}) == 1

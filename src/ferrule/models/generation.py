@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from transformers import AutoTokenizer, TextStreamer
+from transformers import TextStreamer
 from transformers.utils import logging
 
-from ferrule.checkpoint.files.companions import is_tokenizer
-from ferrule.checkpoint.files.source import open_source
-from ferrule.core.errors import CheckpointError, Code, Error
+from ferrule.core.errors import Code, Error
 from ferrule.models.api import from_pretrained
+from ferrule.models.tokenizer import load_tokenizer, with_type
 
 
 class Reply(NamedTuple):
@@ -93,20 +91,6 @@ def reply(
     return Reply(text, inputs["input_ids"].numel(), 1 + len(rest), first - start, rate)
 
 
-def load_tokenizer(source: str, trust_remote_code: bool | None) -> Any:
-    folder = open_source(source).folder
-    # Without its files, transformers builds a tokenizer that has no vocabulary.
-    if not any(is_tokenizer(Path(path.name)) for path in folder.iterdir()):
-        raise CheckpointError(f"{source} has no tokenizer", code=Code.FAILED_PRECONDITION)
-    try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    except Exception as error:  # The tokenizers library raises no narrower class.
-        raise CheckpointError(
-            f"the tokenizer of {source} does not load: {_describe(error)}",
-            code=Code.FAILED_PRECONDITION,
-        ) from error
-
-
 def _as_chat(tokenizer: Any, prompt: str) -> Any:
     chat = [{"role": "user", "content": prompt}]
     try:
@@ -115,10 +99,6 @@ def _as_chat(tokenizer: Any, prompt: str) -> Any:
         )
     except Exception as error:  # A template is a program, and may raise anything.
         raise Error(
-            f"the model's chat template fails with {_describe(error)}; --raw skips it",
+            f"the model's chat template fails with {with_type(error)}; --raw skips it",
             code=Code.FAILED_PRECONDITION,
         ) from error
-
-
-def _describe(error: Exception) -> str:
-    return " ".join(f"{type(error).__name__}: {error}".split())

@@ -31,7 +31,7 @@ def fill(model: nn.Module, files: Files) -> dict[str, list[str]]:
     for module, name, tensor in found:
         if module in rewritten:
             reasons[tensor.assembly] = "the model rescales them in place"
-        elif reason := _misfit(module, name, tensor.assembly, files):
+        elif reason := _expansion_reason(module, name, tensor.assembly, files):
             reasons[tensor.assembly] = reason
     expanded: dict[str, list[str]] = defaultdict(list)
     named = {original for _, _, tensor in found for original in tensor.assembly.originals}
@@ -71,7 +71,7 @@ def stored_names(module: nn.Module) -> dict[str, list[list[str]]]:
     return getattr(module, "_stored_names", {})
 
 
-def _misfit(module: nn.Module, name: str, assembly: Assembly, files: Files) -> str:
+def _expansion_reason(module: nn.Module, name: str, assembly: Assembly, files: Files) -> str:
     kind = KINDS.get(forms.form_of(module))
     is_layer = kind in (PackedLinear, PackedEmbedding)
     if kind is None or name not in (("weight",) if is_layer else experts.STACKS):
@@ -84,4 +84,4 @@ def _misfit(module: nn.Module, name: str, assembly: Assembly, files: Files) -> s
         format = assembly.originals[0].key.format
         if not storage_of(format, colwise=False).has_independent_rows or module.max_norm:
             return "the rows of the embedding cannot be read one by one"
-    return files.misfit(assembly)
+    return files.expansion_reason(assembly)

@@ -17,6 +17,7 @@ import torch
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
 from ferrule.checkpoint.files.source import Location
+from ferrule.checkpoint.parallel.workers import Progress
 from ferrule.core.errors import Code, Error
 
 #: They differ, so that a model is never judged on the text that it was calibrated on.
@@ -97,7 +98,7 @@ def write(
     tokens: int,
     length: int,
     seed: int,
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> torch.Tensor:
     """Windows `[sequences, length]` on the CPU, each sampled from one random token on.
 

@@ -16,7 +16,7 @@ from ferrule.checkpoint.findings import Finding, Severity, pattern, spelled
 from ferrule.checkpoint.model.families import fused_group
 from ferrule.checkpoint.model.weight import Weight
 from ferrule.core.memory import RawArray
-from ferrule.quant.formats import E2M1, E4M3, FLOAT_TYPES
+from ferrule.quant.formats import FLOAT_TYPES
 
 # A scale within these bounds has a reciprocal that is a normal float32.
 _SMALLEST, _LARGEST = 2.0**-126, 2.0**126
@@ -88,9 +88,7 @@ def _missing(weight: Weight) -> Finding:
 
 def _amax(weight: Weight, scales: Array) -> float:
     """The largest input that they were calibrated for."""
-    assert weight.format is not None
-    largest_code = E4M3.max * (E2M1.max if weight.format.has_tensor_scale else 1)
-    return largest_code * float(np.max(1 / scales if weight.input_divides else scales))
+    return weight.largest_input_code * float(np.max(1 / scales if weight.input_divides else scales))
 
 
 def _cache(model: Model) -> Iterator[Finding]:
@@ -114,5 +112,5 @@ def _cache(model: Model) -> Iterator[Finding]:
         attention = name.removesuffix(".k_proj.weight")
         if attention != name and attention not in kinds and pattern(attention) in calibrated:
             message = "has no k_scale and v_scale, unlike other layers"
-            severity: Severity = "warning" if model.is_draft(attention) else "error"
+            severity: Severity = "warning" if model.is_draft_layer(attention) else "error"
             yield Finding(severity, "scale", attention, message)

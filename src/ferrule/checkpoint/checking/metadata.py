@@ -133,7 +133,7 @@ def _unlisted_layers(model: Model) -> Callable[[str], bool]:
 
     def may_be_unlisted(module: str) -> bool:
         group = fused_group(module)
-        if model.is_draft(module):
+        if model.is_draft_layer(module):
             return group not in groups
         is_usual = _USUAL_LAYER.fullmatch(module) is not None
         return not (lists_all or is_usual or pattern(group) in kinds)

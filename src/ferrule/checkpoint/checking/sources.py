@@ -38,13 +38,13 @@ def value_warnings(model: Model, coordinator: Coordinator) -> list[str]:
 
 
 def _error(weight: Weight, buffers: Buffers) -> tuple[str, str, str] | None:
-    if not weight.count or (weight.format and _is_above_suspicion(weight, buffers)):
+    if not weight.count or (weight.format and _has_plausible_scales(weight, buffers)):
         return None
     found = value_error(weight, buffers)
     return (found.kind, found.tensor, found.message) if found else None
 
 
-def _is_above_suspicion(weight: Weight, buffers: Buffers) -> bool:
+def _has_plausible_scales(weight: Weight, buffers: Buffers) -> bool:
     """Whether its scales are sound, and too small for any code to give an implausible value."""
     format, scale = weight.format, weight.scale
     assert format is not None and format.scale is not None and scale is not None

@@ -55,8 +55,9 @@ def asked(
             "--kv-cache": kv_cache,
             "--trust-remote-code": trust_remote_code or None,
         }
-        for flag in [flag for flag, value in given.items() if value is not None][:1]:
-            raise CheckpointError(f"{flag} needs --calibrate, which runs the model")
+        for flag, value in given.items():
+            if value is not None:
+                raise CheckpointError(f"{flag} needs --calibrate, which runs the model")
         return None
     if distributed:
         raise CheckpointError(
@@ -124,7 +125,7 @@ class Job:
             }
         )
         if self._budget:  # A mix that a loader refuses is found before the costs are measured.
-            runs = [s.source for s in draft.steps if not model.is_draft(s.source.module)]
+            runs = [s.source for s in draft.steps if not model.is_draft_layer(s.source.module)]
             draft = self._budget.spend({weight.name: weight.count for weight in runs})
         self._guess = self._planned(self._with_guessed_inputs(draft), lambda layer: (1.0, 1.0))
 
@@ -179,8 +180,8 @@ class Job:
 
     def _with_guessed_inputs(self, draft: Draft) -> Draft:
         """Of the layers that never run, only those that predict further tokens are known."""
-        is_draft = draft.model.is_draft
-        return static_scales.with_inputs(draft, lambda name: None if is_draft(name) else 1.0)
+        is_draft_layer = draft.model.is_draft_layer
+        return static_scales.with_inputs(draft, lambda name: None if is_draft_layer(name) else 1.0)
 
     def _planned(
         self, draft: Draft, cache_amax: Callable[[int], tuple[float | None, float | None]]

@@ -273,7 +273,7 @@ def _tensor_report(step: Step, stats: ErrorStats | None) -> TensorReport:
     )
 
 
-def _harm(step: Step, stats: ErrorStats) -> Finding | None:
+def _value_finding(step: Step, stats: ErrorStats) -> Finding | None:
     if stats.nonfinite:
         message = f"was copied as it is, with {stats.nonfinite:,} NaN or infinite values"
         return Finding("warning", "values", step.source.name, message)
@@ -290,8 +290,8 @@ def _harm(step: Step, stats: ErrorStats) -> Finding | None:
 
 
 def _value_warnings(plan: Plan, stats_by_name: Mapping[str, ErrorStats]) -> Iterable[str]:
-    harms = (_harm(step, stats_by_name[step.source.name]) for step in plan.steps)
-    yield from map(str, grouped(filter(None, harms)))
+    findings = (_value_finding(step, stats_by_name[step.source.name]) for step in plan.steps)
+    yield from map(str, grouped(filter(None, findings)))
     moved = [
         step.source.name
         for step in plan.steps

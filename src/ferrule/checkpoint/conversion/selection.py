@@ -46,7 +46,7 @@ def for_recipe(
     def decide(weight: Weight, asked: Format) -> Decision:
         if weight.name in ignored:
             return Decision(weight, None, _IGNORED)
-        if reason := _misfit(model, weight, dialect):
+        if reason := _skip_reason(model, weight, dialect):
             return Decision(weight, None, reason)
         if dialect.stacks_experts and weight.format is None:
             weight = Weight.dense(weight.data, transposed=True)
@@ -58,10 +58,10 @@ def for_recipe(
 
     decisions = [decide(w, own_formats.get(w.name, format)) for w in model.weights.values()]
     decisions = _keep_together(decisions, format, audience, warnings)
-    decisions = _spare_negligible(model, dialect, decisions, format, audience)
+    decisions = _skip_small_weights(model, dialect, decisions, format, audience)
     _require_some(model, decisions, f"can be quantized to {format.name}")
-    warnings += _idle_patterns(matches, decisions)
-    warnings += _surprises(decisions)
+    warnings += _unused_pattern_warnings(matches, decisions)
+    warnings += _outcome_warnings(decisions)
     return decisions
 
 
@@ -124,7 +124,7 @@ def matcher(pattern: str) -> Callable[[str], bool]:
     return lambda name: by_parts(name) or fnmatch.fnmatchcase(name, pattern)
 
 
-def _misfit(model: Model, weight: Weight, dialect: Dialect) -> str:
+def _skip_reason(model: Model, weight: Weight, dialect: Dialect) -> str:
     """Why no format suits a weight, or nothing."""
     architecture = model.architecture
     role = architecture.role(weight.name)
@@ -190,7 +190,7 @@ def _precedence(format: Format | None, usual: Format) -> tuple[bool, bool, int]:
     return format is None, format != usual, format.element.bits if format else 0
 
 
-def _spare_negligible(
+def _skip_small_weights(
     model: Model, dialect: Dialect, decisions: list[Decision], usual: Format, audience: Audience
 ) -> list[Decision]:
     """Leaves a few small weights unquantized, if they alone keep a secondary loader out."""
@@ -203,15 +203,15 @@ def _spare_negligible(
         }
         if not reasons or any(map(is_expert, reasons)):
             continue
-        spared = [
+        skipped = [
             d._replace(format=None, reason=reasons[d.weight.name])
             if d.weight.name in reasons
             else d
             for d in decisions
         ]
-        spared = _keep_together(spared, usual, audience, [])
-        if _quantized_count(spared) >= (1 - _NEGLIGIBLE) * _quantized_count(decisions):
-            decisions = spared
+        skipped = _keep_together(skipped, usual, audience, [])
+        if _quantized_count(skipped) >= (1 - _NEGLIGIBLE) * _quantized_count(decisions):
+            decisions = skipped
     return decisions
 
 
@@ -219,7 +219,9 @@ def _quantized_count(decisions: Sequence[Decision]) -> int:
     return sum(decision.weight.count for decision in decisions if decision.format)
 
 
-def _idle_patterns(matches: Mapping[str, set[str]], decisions: Sequence[Decision]) -> Iterator[str]:
+def _unused_pattern_warnings(
+    matches: Mapping[str, set[str]], decisions: Sequence[Decision]
+) -> Iterator[str]:
     for pattern, names in matches.items():
         matched = [decision for decision in decisions if decision.weight.name in names]
         if matched and not any(decision.format for decision in matched):
@@ -230,7 +232,7 @@ def _idle_patterns(matches: Mapping[str, set[str]], decisions: Sequence[Decision
             )
 
 
-def _surprises(decisions: Sequence[Decision]) -> Iterator[str]:
+def _outcome_warnings(decisions: Sequence[Decision]) -> Iterator[str]:
     changes: dict[tuple[str, str], list[Decision]] = defaultdict(list)
     for decision in decisions:
         if decision.format and decision.asked and decision.format != decision.asked:

@@ -17,7 +17,7 @@ from ferrule.checkpoint.findings import listed
 from ferrule.checkpoint.model import in_memory
 from ferrule.checkpoint.model.families import fused_group, loading_unit
 from ferrule.checkpoint.model.weight import Weight
-from ferrule.quant.formats import E2M1, E4M3, FLOAT32, NVFP4
+from ferrule.quant.formats import E4M3, FLOAT32, NVFP4
 
 # Between these, a scale and its reciprocal are normal numbers.
 _LEAST_AMAX, _GREATEST_AMAX = 2.0**-64, 2.0**64
@@ -40,18 +40,18 @@ def with_inputs(
             return False
         return draft.dynamic_inputs if format == NVFP4 else dialect.needs_input_scale(format)
 
-    needy = [*filter(needs_scale, draft.steps)]
-    seen = {step.source.module: amax_of(step.source.name) for step in needy}
+    scaled = [*filter(needs_scale, draft.steps)]
+    seen = {step.source.module: amax_of(step.source.name) for step in scaled}
     of_group, of_siblings = _largest(seen, fused_group), _largest(seen, _siblings)
     amaxes: dict[str, float | None] = {}
-    for weight in (step.source for step in needy):
+    for weight in (step.source for step in scaled):
         own = None if weight.name in rarely_run else of_group.get(fused_group(weight.module))
         amaxes[weight.module] = own or of_siblings.get(_siblings(weight.module))
     shared = _largest(amaxes, fused_group)
     # A server loads a layer's experts in one way, so that they all have a scale or none has.
     idle = {loading_unit(module) for module, amax in amaxes.items() if amax is None}
     changed, weight_only, unscaled = {}, [], []
-    for step in needy:
+    for step in scaled:
         source, format = step.source, step.target.format
         assert format is not None
         amax = shared.get(fused_group(source.module))
@@ -62,7 +62,7 @@ def with_inputs(
             amax = E4M3.max
             unscaled.append(source.module)
         target = dialect.store(source, format, input_scale=amax is not None)
-        largest_code = E4M3.max * (E2M1.max if format == NVFP4 else 1)
+        largest_code = target.largest_input_code
         scale = None if amax is None else _scale(amax, largest_code, target.input_divides)
         changed[source.name] = replace(step, target=target, input_scale=scale)
     warnings = [*draft.warnings]

@@ -17,7 +17,7 @@ from ferrule.checkpoint.dialects.base import (
     strings,
     unquantized,
 )
-from ferrule.checkpoint.dialects.patterns import Budget, exact_or_regex
+from ferrule.checkpoint.dialects.patterns import TimeBudget, exact_or_regex
 from ferrule.checkpoint.files.json_io import Json
 from ferrule.checkpoint.files.safetensors import TensorInfo
 from ferrule.checkpoint.model.families import OUTSIDE_LAYERS, is_expert
@@ -75,8 +75,8 @@ class CompressedTensors(Dialect):
         return tensor.name.endswith(("weight_scale", "weight_packed"))
 
     def has_quantized_inputs(self, config: Json) -> Callable[[str], bool]:
-        strategy = input_strategies(config)
-        return lambda module: strategy(module) is not None
+        entry_of = input_activations(config)
+        return lambda module: entry_of(module) is not None
 
     def fits_dynamic_inputs(self, columns: int, format: Format) -> bool:
         return columns % (format.block[1] or 1) == 0
@@ -86,7 +86,7 @@ class CompressedTensors(Dialect):
         if not isinstance(groups, dict) or not all(isinstance(g, dict) for g in groups.values()):
             raise malformed("config_groups", groups, "an object of objects")
         _refuse_other_compression(config)
-        budget = Budget()
+        budget = TimeBudget()
         ignored = exact_or_regex(strings(config, "ignore"), budget)
         schemes = [
             (exact_or_regex(strings(group, "targets"), budget), _read_scheme(group))
@@ -140,20 +140,20 @@ def expert_input_strategy(format: Format) -> str:
     return "tensor" if format == FP8 else "token"
 
 
-def input_strategies(config: Json) -> Callable[[str], str | None]:
-    """How a valid config has the inputs of a quantized module quantized, if at all."""
-    budget = Budget()
+def input_activations(config: Json) -> Callable[[str], Json | None]:
+    """The `input_activations` that a valid config gives a quantized module, if any."""
+    budget = TimeBudget()
     groups = [
         (exact_or_regex(strings(group, "targets"), budget), group.get("input_activations"))
         for group in (config.get("config_groups") or {}).values()
     ]
 
-    def strategy(module: str) -> str | None:
-        found = [inputs for name in (module, "Linear") for fits, inputs in groups if fits(name)]
-        inputs = found[0] if found else None
-        return str(inputs.get("strategy") or "tensor") if isinstance(inputs, dict) else None
+    def entry_of(module: str) -> Json | None:
+        # A name outranks a class.
+        found = [entry for name in (module, "Linear") for fits, entry in groups if fits(name)]
+        return found[0] if found and isinstance(found[0], dict) else None
 
-    return strategy
+    return entry_of
 
 
 def _stack_patterns(contents: Contents) -> list[str]:

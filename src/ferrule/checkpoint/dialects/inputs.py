@@ -7,10 +7,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ferrule.checkpoint.dialects import modelopt
-from ferrule.checkpoint.dialects.base import strings
-from ferrule.checkpoint.dialects.compressed_tensors import CompressedTensors
+from ferrule.checkpoint.dialects.compressed_tensors import CompressedTensors, input_activations
 from ferrule.checkpoint.dialects.model import Model
-from ferrule.checkpoint.dialects.patterns import Budget, exact_or_regex
 from ferrule.checkpoint.files.json_io import Json
 from ferrule.checkpoint.model.weight import Weight
 from ferrule.core.errors import CheckpointError, Code
@@ -69,19 +67,11 @@ def _blockwise(width: int | None, pow2: bool) -> Recipe:
 
 
 def _by_groups(config: Json) -> Callable[[Weight], Inputs | None]:
-    budget = Budget()
-    groups = [
-        (exact_or_regex(strings(group, "targets"), budget), group.get("input_activations"))
-        for group in config["config_groups"].values()
-    ]
+    entry_of = input_activations(config)
 
     def inputs(weight: Weight) -> Inputs | None:
-        # A name outranks a class.
-        found = (
-            entry for name in (weight.module, "Linear") for fits, entry in groups if fits(name)
-        )
-        entry = next(found, None)
-        return _read_entry(entry, weight.module) if isinstance(entry, dict) else None
+        entry = entry_of(weight.module)
+        return None if entry is None else _read_entry(entry, weight.module)
 
     return inputs
 

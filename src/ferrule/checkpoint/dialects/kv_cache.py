@@ -13,6 +13,7 @@ from ferrule.checkpoint.dialects.base import Dialect
 from ferrule.checkpoint.dialects.model import Model
 from ferrule.checkpoint.dialects.modelopt import ModelOpt
 from ferrule.checkpoint.files.companions import MODELOPT_CONFIG
+from ferrule.checkpoint.files.configs import text_config
 from ferrule.checkpoint.files.json_io import Json
 from ferrule.checkpoint.model.families import Role
 from ferrule.checkpoint.model.weight import Weight
@@ -49,7 +50,7 @@ class CacheScale(NamedTuple):
 
 def is_declared(model: Model) -> bool:
     """Whether the config quantizes the cache with stored scales."""
-    scheme = _scheme(model)
+    scheme = declared_scheme(model)
     return bool(scheme) and not (isinstance(scheme, dict) and scheme.get("dynamic"))
 
 
@@ -96,15 +97,14 @@ def attention_layers(model: Model) -> list[Attention]:
     return [
         Attention(match["attention"], int(match["layer"]), model.weights[match[0]])
         for match in matches
-        if model.architecture.role(match[0]) is not Role.TOWER and not model.is_draft(match[0])
+        if model.architecture.role(match[0]) is not Role.TOWER
+        and not model.is_draft_layer(match[0])
     ]
 
 
 def require_calibratable(model: Model, dialect: Dialect) -> None:
     """Refuses a model whose cache in a server would get other scales than its own."""
-    config = model.source.config
-    text = config.get("text_config")
-    config = text if isinstance(text, dict) else config
+    config = text_config(model.source.config)
     layers = [attention.layer for attention in attention_layers(model)]
     if not dialect.holds_cache_scales:
         problem = f"the {dialect.name} dialect cannot declare them"
@@ -143,12 +143,12 @@ def named_like(original: Model, model: Model) -> Model:
 
 def declare(model: Model, dialect: Dialect, config: Json, side_files: dict[str, Json]) -> list[str]:
     """Adds the source's cache to the configs of a result in `dialect`, or returns a warning."""
-    scheme = _scheme(model)
+    scheme = declared_scheme(model)
     if not scheme:
         return []
     if dialect is model.dialect and dialect.name == DEFAULT_DIALECT:
         config["kv_cache_scheme"] = scheme
-    elif _is_plain_fp8(model) and dialect.holds_cache_scales:
+    elif is_plain_fp8(model) and dialect.holds_cache_scales:
         declare_fp8(dialect, config, side_files)
     else:
         return ["the KV cache's scales are copied, but the new config does not use them"]
@@ -163,14 +163,14 @@ def declare_fp8(dialect: Dialect, config: Json, side_files: dict[str, Json]) -> 
         config["kv_cache_scheme"] = {**_FP8, "strategy": "tensor", "symmetric": True}
 
 
-def _scheme(model: Model) -> object:
+def declared_scheme(model: Model) -> object:
     config = model.source.quantization
     return config.get("kv_cache_scheme") or config.get("kv_cache_quant_algo")
 
 
-def _is_plain_fp8(model: Model) -> bool:
+def is_plain_fp8(model: Model) -> bool:
     """Whether the cache is FP8 with one scale for each layer's keys, and one for its values."""
-    scheme = _scheme(model)
+    scheme = declared_scheme(model)
     if isinstance(scheme, dict):
         is_fp8 = _FP8.items() <= {"dynamic": False, **scheme}.items()
     else:

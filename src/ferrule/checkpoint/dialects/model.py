@@ -14,6 +14,7 @@ from ferrule.checkpoint.dialects.base import Declaration, Suffixes
 from ferrule.checkpoint.dialects.comfyui import is_marker
 from ferrule.checkpoint.dialects.strays import WEIGHT, strays
 from ferrule.checkpoint.files.companions import CONFIG, MISTRAL_CONFIG, MODELOPT_CONFIG
+from ferrule.checkpoint.files.configs import text_config
 from ferrule.checkpoint.files.io import read_whole
 from ferrule.checkpoint.files.safetensors import TensorInfo
 from ferrule.checkpoint.files.source import Location, Source, open_source
@@ -92,11 +93,9 @@ class Model:
         model.architecture = self.architecture.including(shapes)
         return model
 
-    def is_draft(self, module: str) -> bool:
-        """Whether it predicts further tokens, which loaders skip unless they speculate."""
-        config = self.source.config
-        text = config.get("text_config")
-        depth = (text if isinstance(text, dict) else config).get("num_hidden_layers")
+    def is_draft_layer(self, module: str) -> bool:
+        """Whether it is in a multi-token prediction layer, which loaders skip unless they speculate."""
+        depth = text_config(self.source.config).get("num_hidden_layers")
         layer = _LAYER.match(module)
         is_beyond = layer is not None and isinstance(depth, int) and int(layer[1]) >= depth
         return is_beyond or _DRAFT.search(module) is not None

@@ -24,7 +24,7 @@ _LEAST_COUNT = re.compile(r"\{([\d\s]+)")
 _STANDS_ALONE = re.compile(r"\(\?[^:=!<]|\\\d")
 
 
-class Budget:
+class TimeBudget:
     """The processor time that a config's patterns may take. It grows with the checkpoint."""
 
     _AT_FIRST = 2.0
@@ -51,9 +51,9 @@ class Budget:
             raise _unfit(entries, "quicker to match")
 
 
-def exact_or_regex(entries: Iterable[str], budget: Budget | None = None) -> Matcher:
+def exact_or_regex(entries: Iterable[str], budget: TimeBudget | None = None) -> Matcher:
     """compressed-tensors: whole names, and expressions after `re:`."""
-    names, budget = set(entries), budget or Budget()
+    names, budget = set(entries), budget or TimeBudget()
     expressions = sorted(entry for entry in names if entry.startswith("re:"))
     _require_valid(expressions, budget)
     # A match with a timeout makes system calls, so as many expressions as can share one.
@@ -71,7 +71,7 @@ def exact_or_regex(entries: Iterable[str], budget: Budget | None = None) -> Matc
 
 def parts_or_glob(entries: Iterable[str]) -> Matcher:
     """The others: a module, a parent of it, the end of its name, or a wildcard for these."""
-    names, budget = set(entries), Budget()
+    names, budget = set(entries), TimeBudget()
     globs = sorted(entry for entry in names if "*" in entry or "[" in entry)
     expressions = [_glob(entry, budget) for entry in globs]
 
@@ -97,14 +97,14 @@ def _unfit(entries: Sequence[str], expected: str) -> CheckpointError:
     return CheckpointError(f"the pattern {max(entries, key=len)!r:.80}{others} must be {expected}")
 
 
-def _glob(entry: str, budget: Budget) -> re.Pattern[str]:
+def _glob(entry: str, budget: TimeBudget) -> re.Pattern[str]:
     if len(entry) > _MAX_GLOB:
         raise _unfit([entry], f"at most {_MAX_GLOB:,} characters long")
     with budget.spending([entry]):
         return re.compile(fnmatch.translate(entry))  # Which never backtracks exponentially.
 
 
-def _require_valid(entries: Sequence[str], budget: Budget) -> None:
+def _require_valid(entries: Sequence[str], budget: TimeBudget) -> None:
     if sum(map(_unrolled_size, entries)) > _MAX_UNROLLED:
         raise _unfit(entries, "shorter, or have smaller repeat counts")
     for entry in entries:
@@ -124,7 +124,7 @@ def _unrolled_size(entry: str) -> int:
     return size
 
 
-def _any_of(entries: Sequence[str], budget: Budget) -> Matcher:
+def _any_of(entries: Sequence[str], budget: TimeBudget) -> Matcher:
     import regex  # Unlike `re`, it can give up on a match.
 
     try:

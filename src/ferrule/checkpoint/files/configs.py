@@ -20,8 +20,7 @@ def quantization_in(config: Json, path: Path) -> Json:
         return {**config[_SHORT_KEY], "quant_method": "mlx"}
     if _is_mistral(short):
         return _from_mistral(config[_SHORT_KEY], path)
-    text = config.get("text_config")
-    own = _own(config, path) or (_own(text, path) if isinstance(text, dict) else {})
+    own = _own(config, path) or _own(text_config(config), path)
     if own:
         return {**own, "quant_method": "mlx"} if _is_mlx(own) else own
     found = [*_nested(config, path)]
@@ -32,6 +31,12 @@ def quantization_in(config: Json, path: Path) -> Json:
             code=Code.UNIMPLEMENTED,
         )
     return found[0] if found else {}
+
+
+def text_config(config: Json) -> Json:
+    """The language model's part of a multimodal config, or else the whole."""
+    text = config.get("text_config")
+    return text if isinstance(text, dict) else config
 
 
 def without_quantization(config: Json) -> Json:

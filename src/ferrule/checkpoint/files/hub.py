@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ferrule.checkpoint.files import companions
 from ferrule.checkpoint.files.io import code_of
 from ferrule.checkpoint.files.shards import find_shards
-from ferrule.checkpoint.findings import listed
+from ferrule.checkpoint.findings import listed, one_line
 from ferrule.core.errors import CheckpointError, Code
 from ferrule.core.forking import outrank_logging
 
@@ -62,11 +62,11 @@ def fetch(text: str) -> Snapshot:
     try:
         names = _list(model, revision)
     except Exception as error:  # The client's errors differ between its versions and transports.
-        return _instead(cached, _refusal(text, error))
+        return _cached_fallback(cached, _hub_error(text, error))
     try:
         snapshot = Snapshot(_download(model, revision, names), names)
     except Exception as error:
-        raise _refusal(text, error) from None
+        raise _hub_error(text, error) from None
     if snapshot.missing:
         raise CheckpointError(
             f"the download of {text} lacks {listed(snapshot.missing)}; try again",
@@ -124,24 +124,24 @@ def _download(model: str, revision: str, names: list[str]) -> Path:
     return Path(folder)
 
 
-def _instead(cached: Snapshot | None, refusal: CheckpointError) -> Snapshot:
+def _cached_fallback(cached: Snapshot | None, failure: CheckpointError) -> Snapshot:
     """The cached copy, where the hub gave no answer and a loader could use that copy."""
     if cached is None:
-        raise refusal from None
+        raise failure from None
     missing = cached.missing
     lacks = f"lacks {listed(missing)}"
     if cached.names is None and not (cached.folder / companions.CONFIG).exists():
         missing, lacks = [companions.CONFIG], f"lacks {companions.CONFIG}"
     if any(companions.is_for_loaders(Path(name)) for name in missing):
         raise CheckpointError(
-            f"the cached copy {lacks}, and {refusal}", code=refusal.code
+            f"the cached copy {lacks}, and {failure}", code=failure.code
         ) from None
     if not missing:
         lacks = "may be out of date" if cached.names else "may be out of date or lack files"
-    return cached._replace(notes=(f"read the cached copy, which {lacks}: {refusal}",))
+    return cached._replace(notes=(f"read the cached copy, which {lacks}: {failure}",))
 
 
-def _refusal(text: str, error: Exception) -> CheckpointError:
+def _hub_error(text: str, error: Exception) -> CheckpointError:
     from huggingface_hub import errors
 
     # The client wraps some answers in an error about its cache.
@@ -162,5 +162,5 @@ def _refusal(text: str, error: Exception) -> CheckpointError:
     else:
         code = code_of(error) if isinstance(error, OSError) and error.errno else Code.UNAVAILABLE
         what = f"{text} is no file or folder here, and could not be fetched from the hub"
-    cause = " ".join(str(error).split()) or type(error).__name__
+    cause = one_line(error)
     return CheckpointError(f"{what}: {cause}", code=code)

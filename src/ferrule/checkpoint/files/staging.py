@@ -19,7 +19,7 @@ from ferrule.checkpoint.files.swap import PARTIAL, Swap, identity
 from ferrule.core.errors import CheckpointError, Code, Error
 
 # After these the same job may succeed, so what it has finished is worth keeping.
-_PASSING = (
+_RESUMABLE = (
     *(Code.RESOURCE_EXHAUSTED, Code.DEADLINE_EXCEEDED, Code.UNAVAILABLE),
     *(Code.ABORTED, Code.ALREADY_EXISTS),
 )
@@ -187,7 +187,7 @@ class Staging:
         return bool(names) or has_store
 
     def _abandon(self, error: BaseException) -> None:
-        may_resume = not isinstance(error, Error) or error.code in _PASSING
+        may_resume = not isinstance(error, Error) or error.code in _RESUMABLE
         # Nothing is removed unless the old checkpoint is back in its place, or wholly replaced.
         with contextlib.suppress(OSError, CheckpointError):
             self._swap.settle()

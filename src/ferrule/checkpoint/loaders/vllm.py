@@ -8,7 +8,7 @@ from ferrule.checkpoint.dialects.base import Dialect
 from ferrule.checkpoint.dialects.compressed_tensors import (
     CompressedTensors,
     expert_input_strategy,
-    input_strategies,
+    input_activations,
 )
 from ferrule.checkpoint.loaders.base import Description, Limitation, Loader
 from ferrule.checkpoint.model import stacks
@@ -86,14 +86,15 @@ class Vllm(Loader):
                 )
 
     def _undeclared_inputs(self, checkpoint: Description) -> Iterator[Limitation]:
-        declared = input_strategies(checkpoint.config)
+        declared = input_activations(checkpoint.config)
         for weight in {
             loading_unit(weight.module): weight for weight in checkpoint.weights
         }.values():
             format, module = weight.format, weight.module
             if not (format and self.needs_dynamic_inputs(checkpoint.dialect, module, format)):
                 continue
-            strategy = declared(module)
+            entry = declared(module)
+            strategy = None if entry is None else str(entry.get("strategy") or "tensor")
             what = f"{format.name} {'experts' if is_expert(module) else 'layers'}"
             if strategy is None:
                 reason = f"vLLM loads {what} only with quantized activations"

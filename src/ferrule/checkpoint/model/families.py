@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ferrule.checkpoint.files.configs import text_config
 from ferrule.checkpoint.files.json_io import Json
 from ferrule.core.dtypes import DType
 from ferrule.quant.formats import FLOAT_TYPES
@@ -92,8 +93,7 @@ class Architecture:
 
     @property
     def hidden_size(self) -> int | None:
-        text = self._config.get("text_config")
-        size = (text if isinstance(text, dict) else self._config).get("hidden_size")
+        size = text_config(self._config).get("hidden_size")
         return size if isinstance(size, int) else None
 
     def including(self, shapes: Mapping[str, tuple[int, ...]]) -> Architecture:

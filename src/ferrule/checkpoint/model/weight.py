@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ferrule.checkpoint.files.safetensors import TensorInfo
 from ferrule.core.dtypes import DType
-from ferrule.quant.formats import BFLOAT16, FLOAT_TYPES, Format
+from ferrule.quant.formats import BFLOAT16, E2M1, E4M3, FLOAT_TYPES, Format
 
 
 class Slice(NamedTuple):
@@ -93,6 +93,12 @@ class Weight:
     def input_divides(self) -> bool:
         """The input's scale goes the way of the global scale, and without one it multiplies."""
         return self.divides and self.format is not None and self.format.has_tensor_scale
+
+    @property
+    def largest_input_code(self) -> float:
+        """What the input's scale takes its amax to: 448, or 2688 with NVFP4's block scales."""
+        assert self.format is not None
+        return E4M3.max * (E2M1.max if self.format.has_tensor_scale else 1)
 
     @property
     def count(self) -> int:

@@ -26,7 +26,7 @@ from ferrule.core.extras import require
 _POLL_SECONDS = 0.01
 _BEAT_SECONDS = 0.2
 # torchrun kills every rank when one exits, so one that fails lets the others tidy up first.
-_FAREWELL_SECONDS = 3.0
+_SHUTDOWN_SECONDS = 3.0
 _jobs = itertools.count()
 
 
@@ -83,7 +83,7 @@ class RankCoordinator(Coordinator):
             code = error.code if isinstance(error, Error) else Code.ABORTED
             self._own_failure = code, f"rank {self.rank}: {str(error) or 'interrupted'}"
         self._leaving.set()
-        self._thread.join(2 * _FAREWELL_SECONDS)
+        self._thread.join(2 * _SHUTDOWN_SECONDS)
 
     def _silence(self, who: str) -> CheckpointError:
         message = f"{who} did not answer for {self._timeout:g} seconds (--timeout)"
@@ -95,7 +95,7 @@ class RankCoordinator(Coordinator):
             store, _, _ = next(self._distributed.rendezvous("env://", timeout=limit))
             store = self._distributed.PrefixStore(self._prefix, store)
             self._relay(store)
-            self._say_farewell(store)
+            self._shut_down(store)
         except Exception as error:  # torch raises several types for a lost connection.
             if not self._failure and not self._leaving.is_set():
                 cause = str(error).partition("\n")[0]
@@ -129,14 +129,14 @@ class RankCoordinator(Coordinator):
             if self._failure is None and store.check(["failure"]):
                 self._adopt(store.get("failure"))
 
-    def _say_farewell(self, store: Any) -> None:
+    def _shut_down(self, store: Any) -> None:
         if self._own_failure and not self._failure:
             first = _post(store, self._own_failure)
             if json.loads(first)[1] != self._own_failure[1]:
                 self._adopt(first)
         # The store may live in rank 0, which must therefore not exit while others need it.
         store.add("left", 1)
-        deadline = time.monotonic() + _FAREWELL_SECONDS
+        deadline = time.monotonic() + _SHUTDOWN_SECONDS
         while store.add("left", 0) < self.size and time.monotonic() < deadline:
             if self.rank and not (self._own_failure or self._failure):
                 return

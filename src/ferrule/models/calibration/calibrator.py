@@ -15,16 +15,17 @@ from ferrule.checkpoint.conversion.calibration import Calibration, Store, stage
 from ferrule.checkpoint.conversion.steps import Step
 from ferrule.checkpoint.dialects import DEFAULT_DIALECT
 from ferrule.checkpoint.dialects.model import Model
+from ferrule.checkpoint.findings import one_line
 from ferrule.checkpoint.model.families import Role
 from ferrule.checkpoint.parallel.workers import Progress
 from ferrule.core.errors import CheckpointError, Code, Error
 from ferrule.models import attribution, classes, text
-from ferrule.models.api import from_pretrained
+from ferrule.models.api import LIBRARY_ERRORS, from_pretrained
 from ferrule.models.calibration import paired
 from ferrule.models.calibration.fitting import LEAST_TOKENS, Fitter
 from ferrule.models.files import Files
-from ferrule.models.generation import load_tokenizer
 from ferrule.models.loading import Loader
+from ferrule.models.tokenizer import load_tokenizer
 
 #: Costs need a backward pass. More tokens, or weighing them by GPTQ's gain, choose no better.
 _COST_TOKENS: Final = 4096
@@ -136,7 +137,7 @@ def _running() -> Iterator[None]:
             yield
     except Error:
         raise
-    except (ValueError, RuntimeError, ImportError, AssertionError, IndexError) as error:
+    except LIBRARY_ERRORS as error:
         raise _failure(error) from error
     finally:
         if had_bars:
@@ -145,7 +146,7 @@ def _running() -> Iterator[None]:
 
 def _failure(error: Exception) -> CheckpointError:
     """Both codes let the next run go on from the finished weights."""
-    message = " ".join(str(error).split()) or type(error).__name__
+    message = one_line(error)
     # On the CPU, PyTorch raises a plain RuntimeError.
     if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in message:
         return CheckpointError(

@@ -28,7 +28,7 @@ LEAST_TOKENS: Final = 128
 #: The share of the earlier layers' error that a layer undoes. More would fit the text too closely.
 _CORRECTION: Final = 0.5
 #: For its size, a weight moves no farther than this. A small one cannot undo a large one's error.
-_FARTHEST: Final = 0.3
+_MAX_RELATIVE_CORRECTION: Final = 0.3
 #: A tensor scale leaves room for values that corrections have moved, and for larger block scales.
 _HEADROOM: Final = 1.5
 _SWEEPS: Final = 1
@@ -185,9 +185,8 @@ class Fitter:
             pull = (stream - quantized).T @ inputs.weighted - weight @ inputs.hessian
         rounding = inputs.rounding(step.recipe._format)
         move = _CORRECTION * rounding.divide(pull)
-        target = weight + move * (_FARTHEST * weight.norm() / move.norm()).nan_to_num(0).clamp(
-            max=1
-        )
+        limit = _MAX_RELATIVE_CORRECTION * weight.norm() / move.norm()
+        target = weight + move * limit.nan_to_num(0).clamp(max=1)
         return rounding.quantize(target, step.recipe, self._amax(step), _SWEEPS)
 
     def _amax(self, step: Step) -> Tensor | None:
