@@ -403,3 +403,15 @@ run(["quantize", *folders, "--recipe=nvfp4", "--calibrate", "--json"])
 """)
 
     assert "ferrule[models]" in json.loads(printed)["error"]["message"]
+
+
+def test_from_pretrained_calibrates_as_the_converter_does(original, calibrate, prose, tmp_path):
+    source = original()
+    calibrate(source, bits=6)
+
+    model = ferrule.from_pretrained(
+        source, recipe="nvfp4", calibrate=True, text=prose, tokens=1024, bits=6
+    )
+
+    with torch.no_grad():
+        assert torch.equal(model(OTHER).logits, load(tmp_path / "out")(OTHER).logits)

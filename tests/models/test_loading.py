@@ -271,3 +271,12 @@ def test_saving_takes_a_dialect_and_loaders_and_outlives_the_source(quantized, t
     assert load(tmp_path / "nv").generation_config.max_new_tokens == 3
     assert "LICENSE" in orphan.warnings[0] and "transformers" in orphan.loads_in
     assert config_of(tmp_path / "orphan") == config_of(quantized())
+
+
+def test_a_revision_is_ignored_for_a_folder_under_the_home(quantized, monkeypatch):
+    folder = quantized()
+    monkeypatch.setenv("HOME", str(folder.parent))
+
+    model = load(f"~/{folder.name}", revision="main")
+
+    assert torch.equal(logits(model), logits(load(folder)))

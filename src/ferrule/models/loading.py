@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import tempfile
 import warnings
@@ -28,7 +29,7 @@ from ferrule.quant.recipes import Recipe
 
 _QUANTIZING = (
     *("rule", "recipe_for", "ignore", "dialect", "dynamic_activations", "loaders"),
-    *("servers_only", "progress"),
+    *("servers_only", "calibrate", "text", "tokens", "bits", "kv_cache", "progress"),
 )
 _REFUSED = {
     "token": "set HF_TOKEN, or log in with `hf auth login`",
@@ -62,8 +63,11 @@ def load(
     quantizing = {name: options.pop(name) for name in _QUANTIZING if name in options}
     if quantizing and recipe is None:
         raise Error(f"from_pretrained: {next(iter(quantizing))} needs a recipe")
-    if revision := options.pop("revision", None):
-        location = location if Path(location).exists() else f"{location}@{revision}"
+    if quantizing.get("calibrate"):  # Then the converter runs the model's code too.
+        quantizing["trust_remote_code"] = bool(options.get("trust_remote_code"))
+    revision = options.pop("revision", None)
+    if revision and not Path(os.path.expanduser(location)).exists():  # noqa: PTH111
+        location = f"{location}@{revision}"
     source = open_source(location)
     # Placeholders follow the operations as autograd decomposes them.
     with torch.inference_mode(False), torch.no_grad():
