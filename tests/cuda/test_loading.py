@@ -7,8 +7,7 @@ import sys
 import pytest
 
 import ferrule
-from ferrule.cuda import Library, symbols
-from ferrule.cuda import locate as finding
+from ferrule.cuda import Library, locate, symbols
 from tests.cuda.stand_in import compile_library, cuda_headers
 from tests.support import run_python
 
@@ -69,7 +68,7 @@ def test_the_table_names_the_symbols_that_the_header_does():
 
 def test_the_driver_through_python(driver):
     library = ferrule.cuda.driver()
-    assert library.path == finding.loaded_path(symbols.DRIVER) and library.version >= 12000
+    assert library.path == locate.loaded_path(symbols.DRIVER) and library.version >= 12000
     error = library.status("cuDeviceGet", ctypes.byref(ctypes.c_int()), 99)
     assert isinstance(error, ferrule.CudaError)
     assert (error.system, error.result, error.name) == (

@@ -20,7 +20,7 @@ from typing import Final
 
 _PACKAGE: Final = __file__.rsplit(os.sep, 2)[0] + os.sep
 #: The other thread may be waiting for the one that forks, so the wait must end.
-_PATIENCE_SECONDS: Final = 30
+_TIMEOUT_SECONDS: Final = 30
 _LOCKS: Final[list[threading.RLock]] = []
 
 
@@ -70,7 +70,7 @@ def _hold_other_threads(held: contextlib.ExitStack) -> bool:
 
 
 def _before_fork() -> None:
-    _FORK.deadline = min(_FORK.deadline, time.monotonic() + _PATIENCE_SECONDS)
+    _FORK.deadline = min(_FORK.deadline, time.monotonic() + _TIMEOUT_SECONDS)
     while not _hold_other_threads(_FORK.held) and time.monotonic() < _FORK.deadline:
         _FORK.held.close()
         time.sleep(0.001)

@@ -11,8 +11,7 @@ from typing import Any
 from ferrule.core import native
 from ferrule.core.errors import Code, Error
 from ferrule.core.forking import fork_safe_lock
-from ferrule.cuda import bridge, libraries, symbols
-from ferrule.cuda import locate as finding
+from ferrule.cuda import bridge, libraries, locate, symbols
 
 #: An operation of native/cuda/program.h with its two operands.
 Instruction = tuple[str, int, int]
@@ -47,7 +46,7 @@ def prepare() -> None:
     with _lock:
         _attach_driver()
         # Only a runtime that is already here can hold an error of a kernel's.
-        if finding.loaded_path(symbols.RUNTIME):
+        if locate.loaded_path(symbols.RUNTIME):
             _attach_runtime()
 
 

@@ -8,8 +8,7 @@ import sys
 from typing import Any
 
 from ferrule.core.errors import Code, Error, SignatureError
-from ferrule.cuda import errors, symbols
-from ferrule.cuda import locate as finding
+from ferrule.cuda import errors, locate, symbols
 
 
 class Library:
@@ -17,7 +16,7 @@ class Library:
 
     def __init__(self, spec: symbols.Spec) -> None:
         self._spec = spec
-        self._handle, self.path = finding.open_library(spec)
+        self._handle, self.path = locate.open_library(spec)
         self._symbols: dict[str, Any] = {}
         self.version = 0
         # A stub library fails this call, and so reads as too old.

@@ -51,14 +51,14 @@ def register(*classes: type) -> None:
     for name in frameworks.having("pytrees"):
         if sys.modules.get(name) is not None:
             importlib.import_module(name)  # Waits for another thread's import.
-            _tell(name, classes)
+            _register_with(name, classes)
         elif name in _WAITING or (name not in sys.modules and importlib.util.find_spec(name)):
             _WAITING.setdefault(name, []).extend(classes)
             if _ImportHook not in sys.meta_path:
                 sys.meta_path.insert(0, _ImportHook)
 
 
-def _tell(name: str, classes: Sequence[type]) -> None:
+def _register_with(name: str, classes: Sequence[type]) -> None:
     """It may run inside the program's own import statement, so it must not raise."""
     array_class = frameworks.FRAMEWORKS[name].arrays[0].partition(".")[2]
     if not hasattr(sys.modules[name], array_class):
@@ -116,7 +116,7 @@ class _Loader:
         assert module.__spec__ is not None
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        _tell(module.__name__, _WAITING.pop(module.__name__, ()))
+        _register_with(module.__name__, _WAITING.pop(module.__name__, ()))
         if not _WAITING:
             # A new list, because another thread's import may be walking the old one.
             sys.meta_path = [finder for finder in sys.meta_path if finder is not _ImportHook]

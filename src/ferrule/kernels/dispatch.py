@@ -17,7 +17,7 @@ from ferrule.kernels.kernel import Kernel
 from ferrule.signature.binding import ArraySpec, Binding, bind
 from ferrule.signature.syntax import Array, Scalar, Signature
 
-_NO_C_TEXT: Final = re.compile(r"[\0\ud800-\udfff]")
+_NUL_OR_SURROGATE: Final = re.compile(r"[\0\ud800-\udfff]")
 
 
 class Dispatcher(NamedTuple):
@@ -162,7 +162,7 @@ def plain_scalar(signature: Signature, parameter: Scalar, value: Any) -> Any:
         items = (Scalar(f"{parameter.name}[{i}]", "int") for i in range(len(value)))
         return tuple(plain_scalar(signature, *pair) for pair in zip(items, value, strict=True))
     if kind == "str" and isinstance(value, str):
-        if _NO_C_TEXT.search(value):
+        if _NUL_OR_SURROGATE.search(value):
             raise DTypeError(f"{what} is expected to be str without NUL or surrogates")
         return str(value)
     if given is bool or isinstance(value, np.bool_):

@@ -190,8 +190,9 @@ class _Binder:
         return [name for name in names if name not in self.fixed_by and name not in self.types]
 
     def require_fixed(self, parameter: Array, names: Iterable[str]) -> None:
-        for name in self.unfixed(names):
-            self.fail(parameter, f"depends on {name}, which nothing fixes, as the lists are empty")
+        if unfixed := self.unfixed(names):
+            problem = f"depends on {unfixed[0]}, which nothing fixes, as the lists are empty"
+            self.fail(parameter, problem)
 
     def refuse(self, problem: str) -> NoReturn:
         raise ShapeError(f"{self.signature.short_name}: {problem}")

@@ -290,7 +290,8 @@ def _given_by(parameter: Array | Scalar) -> list[str]:
     if isinstance(parameter, Scalar):
         return [parameter.name] if parameter.kind == "dtype" else parameter.dim_names
     own = (parameter.dtype, parameter.group, *parameter.dims)
-    return [n for n in own if isinstance(n, str)] + [parameter.length_name] * parameter.is_list
+    names = [name for name in own if isinstance(name, str)]
+    return [*names, parameter.length_name] if parameter.is_list else names
 
 
 def _fixed_by(signature: Signature, given: Iterable[Array | Scalar]) -> set[str]:

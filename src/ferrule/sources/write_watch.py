@@ -27,7 +27,7 @@ class WriteWatch:
         self.array = self._private.view(array.dtype).reshape(array.shape)
 
     def written(self) -> bool:
-        """Spoils the array's values. Always true where watches do not work."""
+        """Overwrites some of the array's values. Always true where watches do not work."""
         pages = slice(None, None, mmap.PAGESIZE)
         self._file[pages] = ~self._private[pages]
         return bool((self._file[pages] != self._private[pages]).any())

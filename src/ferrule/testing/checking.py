@@ -24,7 +24,7 @@ from ferrule.signature.nesting import arrays_in
 from ferrule.signature.syntax import Signature
 from ferrule.testing.arrays import Values, encode, lay_out
 from ferrule.testing.cases import Case
-from ferrule.testing.comparing import Reference, Tolerance, blaming, report
+from ferrule.testing.comparing import Reference, Tolerance, as_check_error, report
 from ferrule.testing.expansion import Expansion
 from ferrule.testing.generating import Generator, options
 from ferrule.testing.gradients import Gradients, Tangents, differentiable
@@ -200,7 +200,7 @@ class _Checker:
         for name, variant in self._variants(types):
             guards, where = Guards(variant), f"guarded {name}"
             for case, expected in group:
-                with blaming(case, where):
+                with as_check_error(case, where):
                     results = guards.run(case, self._tolerance)
                     guards.check_batch(case, self._tolerance)
                     self._tolerance.compare(case, results, expected)
@@ -236,13 +236,13 @@ class _Checker:
     def _autocast(self, driver: Driver, case: Case, expected: list[Values]) -> None:
         """The types that the casts lead to are served, and give nearly the same values."""
         where = f"{driver.name} autocast"
-        with driver.autocast(), blaming(case, where):
+        with driver.autocast(), as_check_error(case, where):
             results = _as_function(self._kernel, case)(*self._arrays(driver, case))
         for p, result, wanted in zip(case.results, results, expected, strict=True):
             if differentiable(case.specs[p.name].dtype):
                 found = driver.adapter.to_numpy(result).astype(np.float64)
                 allowed = _AUTOCAST_RTOL * np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
-                with blaming(case, where):
+                with as_check_error(case, where):
                     agree = np.isclose(found, wanted, rtol=0, atol=allowed, equal_nan=True)
                     report(p.name, agree, found, wanted, "the reference")
         self.report.passed[where] += 1
@@ -265,7 +265,7 @@ class _Checker:
     def _run(
         self, driver: Driver, where: str, case: Case, function: Function, expected: list[Values]
     ) -> None:
-        with driver.scope(spec.dtype for spec in case.specs.values()), blaming(case, where):
+        with driver.scope(spec.dtype for spec in case.specs.values()), as_check_error(case, where):
             results = function(*self._arrays(driver, case))
             self._tolerance.compare(case, list(map(driver.adapter.to_numpy, results)), expected)
         self.report.passed[where] += 1
@@ -288,7 +288,8 @@ class _Checker:
         self, drivers: list[Driver], cases: list[Case], names: Sequence[str], seed: int
     ) -> None:
         vjp, jvp = self._kernel._vjp, self._kernel._jvp
-        self.report.skipped += ["the kernel has no vjp"] if names and not vjp else []
+        if names and not vjp:
+            self.report.skipped.append("the kernel has no vjp")
         if not (names and (vjp or jvp)):
             return
         # Differences are sharpest in wide types, where every framework also has the operators.
@@ -326,7 +327,7 @@ class _Checker:
         function = _as_function(self._kernel, case)
         present = [index for index, _, _ in case.arrays()]
         specs = [case.specs[parameter.name] for parameter in case.results]
-        with driver.scope(spec.dtype for spec in case.specs.values()), blaming(case, where):
+        with driver.scope(spec.dtype for spec in case.specs.values()), as_check_error(case, where):
             arrays = self._arrays(driver, case)
             cotangents = {
                 i: _array(driver, c, specs[i].dtype) for i, c in expected.cotangents.items()
@@ -347,7 +348,7 @@ class _Checker:
 
     def _push_forward(self, driver: Driver, case: Case, expected: Tangents) -> None:
         where = f"{driver.name} forward mode"
-        with driver.scope(spec.dtype for spec in case.specs.values()), blaming(case, where):
+        with driver.scope(spec.dtype for spec in case.specs.values()), as_check_error(case, where):
             arrays = self._arrays(driver, case)
             tangents = {
                 place: _array(driver, expected.direction[i], case.specs[p.name].dtype)

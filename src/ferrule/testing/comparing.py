@@ -26,11 +26,11 @@ class CheckError(Error, AssertionError):
 
 
 class Fault(Exception):
-    """What is wrong, before `blaming` says where."""
+    """What is wrong, before `as_check_error` says where."""
 
 
 @contextlib.contextmanager
-def blaming(case: Case, where: str) -> Iterator[None]:
+def as_check_error(case: Case, where: str) -> Iterator[None]:
     """Turns a Fault, or an exception of the kernel's, into a CheckError that names the case."""
     try:
         yield

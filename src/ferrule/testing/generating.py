@@ -144,7 +144,9 @@ class Generator:
         for absent in (p.name for p in self._expansion.declared.inputs if p.optional):
             pairs = zip(self._signature.inputs, first.values, strict=True)
             values = tuple(None if origin(p.name) == absent else value for p, value in pairs)
-            found.append(_settled(dataclasses.replace(first, values=values, absent=frozenset())))
+            found.append(
+                _with_absent_names(dataclasses.replace(first, values=values, absent=frozenset()))
+            )
         unique: dict[str, Case] = {}
         for case in filter(None, found):
             unique.setdefault(str(case), case)
@@ -186,7 +188,7 @@ class Generator:
                 value = named[parameter.name]
                 is_type = parameter.kind == "dtype" and value is not None
                 values.append(dtype(value).to("numpy") if is_type else value)
-        return _settled(Case(self._expansion, tuple(values), specs, named, layout))
+        return _with_absent_names(Case(self._expansion, tuple(values), specs, named, layout))
 
     def _fill(
         self, parameter: Array, specs: Mapping[str, ArraySpec], named: Mapping[str, Any]
@@ -290,7 +292,7 @@ class Generator:
         return {array.name: spec for array, spec in zip(self._arrays, specs, strict=True)}
 
 
-def _settled(case: Case) -> Case | None:
+def _with_absent_names(case: Case) -> Case | None:
     """`case`, knowing what it leaves out. None if the kernel would refuse it."""
     declared, values = case.expansion.declared, list(case.values)
     for index, parameter, _ in case.arrays():

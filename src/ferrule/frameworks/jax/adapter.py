@@ -132,7 +132,7 @@ class JaxAdapter(Adapter):
     def straight_through(
         self, array: jax.Array, function: Callable[[jax.Array], jax.Array]
     ) -> jax.Array:
-        values = sharding.sharded_like(function(self.stop_gradient(array)), array)
+        values = arrays.sharded_like(function(self.stop_gradient(array)), array)
         return gradients.straight_through(*vary_alike([array, values]))
 
     def custom_gradient(self, function: Differentiable, *inputs: jax.Array | None) -> jax.Array:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, Final
+from collections.abc import Callable
+from typing import Any, Final, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,9 @@ from ferrule.core.errors import DTypeError
 from ferrule.core.memory import stored_shape
 from ferrule.kernels.dispatch import Dispatcher
 from ferrule.signature.binding import ArraySpec
+
+#: Takes a call's operands, and returns its results.
+Function: TypeAlias = Callable[..., tuple[Any, ...]]
 
 
 def held_as(element: DType) -> DType:
@@ -81,3 +85,15 @@ def bitcast(array: jax.Array, dtype: DType) -> jax.Array:
     if lanes(target) == 1:
         return result
     return result.reshape(*array.shape[:-1], array.shape[-1] * lanes(target))
+
+
+def sharded_like(array: Any, like: Any) -> Any:
+    """`array` with the explicit sharding of `like`, as a gradient's type must have."""
+    return sharded_as(array, jax.typeof(like))
+
+
+def sharded_as(array: Any, aval: Any) -> Any:
+    wanted = aval.sharding
+    if not wanted.mesh.explicit_axes or jax.typeof(array).sharding == wanted:
+        return array
+    return jax.sharding.reshard(array, wanted)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -13,15 +13,12 @@ from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 from jax.tree_util import Partial
 
-from ferrule.frameworks.jax.arrays import DISPATCH
+from ferrule.frameworks.jax.arrays import DISPATCH, Function, sharded_as
 from ferrule.frameworks.jax.custom_call import Call
 from ferrule.frameworks.jax.linear_maps import LinearMap
 from ferrule.frameworks.jax.shard_map import vary
-from ferrule.frameworks.jax.sharding import sharded_as
 from ferrule.kernels.derivatives import Derivatives, through_aux
 from ferrule.signature.nesting import Nesting
-
-Function = Callable[..., tuple[Any, ...]]
 
 
 def differentiable(call: Call, function: Function) -> Function:
@@ -33,15 +30,15 @@ def differentiable(call: Call, function: Function) -> Function:
     def jvp(operands: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
         # Through the wrapper, so that a second derivative finds the rules again.
         results = both(*operands)
-        moving = {i: t for i, t in enumerate(tangents) if _is_moving(t)}
-        rules = _Linearized(call, operands, results, [*moving])
-        return results, rules.tangents(rules.residuals(operands, results), [*moving.values()])
+        perturbed = {i: t for i, t in enumerate(tangents) if _is_perturbed(t)}
+        rules = _Linearized(call, operands, results, [*perturbed])
+        return results, rules.tangents(rules.residuals(operands, results), [*perturbed.values()])
 
     def forward(*primals: Any) -> tuple[Any, Any]:
         operands = [primal.value for primal in primals]
         results = both(*operands)
-        moving = [i for i, p in enumerate(primals) if p.perturbed and _is_inexact(p.value)]
-        rules = _Linearized(call, operands, results, moving)
+        perturbed = [i for i, p in enumerate(primals) if p.perturbed and _is_inexact(p.value)]
+        rules = _Linearized(call, operands, results, perturbed)
         return results, Partial(rules.gradients, rules.residuals(operands, results))
 
     both.defjvp(jvp, symbolic_zeros=True)
@@ -70,9 +67,9 @@ class _Linearized:
     """It holds no array, because the transpose runs in another trace."""
 
     def __init__(
-        self, call: Call, operands: Sequence[Any], results: Sequence[Any], moving: list[int]
+        self, call: Call, operands: Sequence[Any], results: Sequence[Any], perturbed: list[int]
     ) -> None:
-        kernel, self._moving, self._count = call.kernel, moving, len(operands)
+        kernel, self._perturbed, self._count = call.kernel, perturbed, len(operands)
         self._vjp, self._jvp = kernel._vjp, kernel._jvp
         values, written = call.values(operands), len(call.written)
         specs = call.bind(operands).returned(kernel.signature)
@@ -87,10 +84,10 @@ class _Linearized:
         return [*itertools.compress((*operands, *results), self._needed)]
 
     def gradients(self, residuals: Sequence[Any], cotangents: Sequence[Any]) -> tuple[Any, ...]:
-        given = [cotangents[i] if _is_moving(cotangents[i]) else None for i in self._live]
+        given = [cotangents[i] if _is_perturbed(cotangents[i]) else None for i in self._live]
         is_zero = all(cotangent is None for cotangent in given)
         found = dict(
-            zip(self._moving, [] if is_zero else self._transpose(residuals, given), strict=False)
+            zip(self._perturbed, [] if is_zero else self._transpose(residuals, given), strict=False)
         )
         return tuple(map(found.get, range(self._count)))
 
@@ -115,7 +112,7 @@ class _Linearized:
         return arrays
 
     def _forward(self, residuals: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
-        given = dict(zip(self._moving, tangents, strict=True))
+        given = dict(zip(self._perturbed, tangents, strict=True))
         filled = [_or_zeros(given.get(i), t) for i, t in enumerate(self._types[: self._count])]
         found = self._call.push_forward(self._jvp, self._arrays(residuals), filled)
         types = self._types[self._count :]
@@ -135,7 +132,8 @@ class _Linearized:
         filled = [_or_zeros(given.get(i), t) for i, t in enumerate(self._types[self._count :])]
         found = self._call.pull_back(self._vjp, self._arrays(residuals), filled)
         return [
-            None if found[i] is None else _as_type(found[i], self._types[i]) for i in self._moving
+            None if found[i] is None else _as_type(found[i], self._types[i])
+            for i in self._perturbed
         ]
 
 
@@ -143,7 +141,7 @@ def _is_inexact(array: Any) -> bool:
     return bool(jnp.issubdtype(array.dtype, jnp.inexact))
 
 
-def _is_moving(tangent: Any) -> bool:
+def _is_perturbed(tangent: Any) -> bool:
     return not isinstance(tangent, SymbolicZero) and _is_inexact(tangent)
 
 

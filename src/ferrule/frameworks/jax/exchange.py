@@ -28,7 +28,7 @@ _TYPES: Final = {
 }
 
 
-def _is_out_of_reach(view: View) -> bool:
+def _lacks_cpu_backend(view: View) -> bool:
     """Whether it is host memory and JAX has no CPU backend, as under JAX_PLATFORMS=cuda."""
     if view.device is not CPU:
         return False
@@ -46,7 +46,7 @@ def _check(view: View) -> str | None:
             f"jax would narrow {view.dtype} while x64 is off; "
             'call jax.config.update("jax_enable_x64", True), or cast the array first'
         )
-    if _is_out_of_reach(view):
+    if _lacks_cpu_backend(view):
         return "it is on the host, and jax has no CPU backend here"
     view.device.to("jax")
     return f"JAX cannot import {view.dtype} without a copy" if view.dtype.bits < 8 else None
@@ -87,7 +87,7 @@ def _download(x: Any) -> View:
 
 
 def _adopt(view: View) -> Any:
-    if not _is_out_of_reach(view):
+    if not _lacks_cpu_backend(view):
         return jax.dlpack.from_dlpack(view)
     # Waits, because the memory's owner may write to it once this returns.
     return jax.block_until_ready(jnp.array(from_numpy.write(view)))

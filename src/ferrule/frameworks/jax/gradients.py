@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -10,10 +10,9 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from ferrule.core.errors import Code, Error
+from ferrule.frameworks.jax.arrays import Function, sharded_as
 from ferrule.frameworks.jax.shard_map import vary_alike
 from ferrule.kernels.adapter import Differentiable
-
-Function = Callable[..., tuple[jax.Array, ...]]
 
 
 @jax.custom_jvp  # type: ignore[untyped-decorator]
@@ -28,7 +27,7 @@ straight_through.defjvp(lambda primals, tangents: (straight_through(*primals), t
 def custom_gradient(function: Differentiable, *inputs: jax.Array | None) -> jax.Array:
     alike = iter(vary_alike([array for array in inputs if array is not None]))
     inputs = tuple(None if array is None else next(alike) for array in inputs)
-    types = [None if array is None else jax.typeof(array) for array in inputs]
+    types: list[Any] = [None if array is None else jax.typeof(array) for array in inputs]
 
     def forward(*primals: Any) -> tuple[jax.Array, Any]:
         values = [primal and primal.value for primal in primals]
@@ -47,20 +46,13 @@ def custom_gradient(function: Differentiable, *inputs: jax.Array | None) -> jax.
         (saved, flags), cotangent = jax.tree.map(jnp.asarray, (residuals, cotangent))
         found = function.backward(saved, cotangent, [flag is not None for flag in flags])
         return tuple(
-            None if g is None else _as_type(g, t) for g, t in zip(found, types, strict=True)
+            None if g is None else sharded_as(g.astype(t.dtype), t)
+            for g, t in zip(found, types, strict=True)
         )
 
     wrapper = jax.custom_vjp(lambda *arrays: function.forward(*arrays))
     wrapper.defvjp(forward, backward, symbolic_zeros=True)
     return wrapper(*inputs)
-
-
-def _as_type(gradient: jax.Array, wanted: Any) -> jax.Array:
-    """A gradient must have its argument's dtype and explicit sharding."""
-    gradient = gradient.astype(wanted.dtype)
-    if wanted.sharding.mesh.explicit_axes and jax.typeof(gradient).sharding != wanted.sharding:
-        return jax.sharding.reshard(gradient, wanted.sharding)
-    return gradient
 
 
 def without_gradient(message: str, function: Function) -> Function:

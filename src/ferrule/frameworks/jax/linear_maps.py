@@ -60,13 +60,15 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, rules: LinearMap, coun
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, rules: LinearMap, count: int) -> Any:
     if isinstance(rules.forward, Error):
         return rules((), primals), rules((), primals)
-    moving = {i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
+    perturbed = {
+        i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)
+    }
 
     def forward(moved: dict[int, Any]) -> list[Any]:
         operands = [moved.get(i, primal) for i, primal in enumerate(primals)]
         return [*_forward(*operands, rules=rules, count=count)]
 
-    return jax.jvp(forward, ({i: primals[i] for i in moving},), (moving,))
+    return jax.jvp(forward, ({i: primals[i] for i in perturbed},), (perturbed,))
 
 
 def _batch(

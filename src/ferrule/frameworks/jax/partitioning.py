@@ -21,9 +21,9 @@ from jax.experimental.custom_partitioning import (
 )
 
 from ferrule.frameworks.jax import compat
+from ferrule.frameworks.jax.arrays import Function
 from ferrule.signature.sharding import AxisMapping, AxisMappings, Factor, ShardingRule
 
-Function = Callable[..., tuple[Any, ...]]
 #: `jax.lax.pmax` or `jax.lax.psum`.
 Collective = Callable[..., Any]
 _EVERY_DEVICE = "ferrule_devices"
@@ -48,7 +48,7 @@ def cuts_evenly(factor: Factor, count: int) -> bool:
     return count == 1 or factor.size % (factor.multiple * count) == 0
 
 
-def mappable(
+def with_vmap_factor(
     apply: Callable[..., tuple[Any, ...]], rule: ShardingRule, function: Function
 ) -> Function:
     """`apply(rule, function, *operands)`, for which the axis of a `vmap` is one more factor."""
@@ -65,7 +65,7 @@ def mappable(
             results=tuple(map(behind, rule.results)),
         )
         each = jax.vmap(function, tuple(0 if has_axis else None for has_axis in mapped))
-        return mappable(apply, wider, each)(*operands), (True,) * len(rule.results)
+        return with_vmap_factor(apply, wider, each)(*operands), (True,) * len(rule.results)
 
     wrapper: Any = jax.custom_batching.custom_vmap(lambda *arrays: apply(rule, function, *arrays))
     wrapper.def_vmap(over_axis)

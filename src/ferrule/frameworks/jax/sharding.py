@@ -12,14 +12,14 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from ferrule.frameworks.jax import compat
+from ferrule.frameworks.jax.arrays import Function
 from ferrule.frameworks.jax.gradients import without_gradient
 from ferrule.frameworks.jax.partitioning import (
     Collective,
-    Function,
     cuts_evenly,
-    mappable,
     on_auto_axes,
     reduce_results,
+    with_vmap_factor,
 )
 from ferrule.frameworks.jax.shard_map import vary_alike
 from ferrule.signature.sharding import AxisMappings, ShardingRule
@@ -59,18 +59,6 @@ def is_sharded(array: Any) -> bool:
     return not isinstance(array.sharding, jax.sharding.SingleDeviceSharding)
 
 
-def sharded_like(array: Any, like: Any) -> Any:
-    """`array` with the explicit sharding of `like`, as a gradient's type must have."""
-    return sharded_as(array, jax.typeof(like))
-
-
-def sharded_as(array: Any, aval: Any) -> Any:
-    wanted = aval.sharding
-    if not wanted.mesh.explicit_axes or jax.typeof(array).sharding == wanted:
-        return array
-    return jax.sharding.reshard(array, wanted)
-
-
 def split(
     rule: ShardingRule,
     function: Function,
@@ -82,9 +70,11 @@ def split(
     if not rule.results or not (mesh.explicit_axes or _compiler_shards(mesh)):
         return with_gradient(function)(*vary_alike(operands))
     if not mesh.explicit_axes:
-        return with_gradient(mappable(on_auto_axes, rule, function))(*operands)
+        return with_gradient(with_vmap_factor(on_auto_axes, rule, function))(*operands)
     if compat.axes_hidden_by_vmap() or _compiler_shards(mesh):
-        return with_gradient(mappable(_on_explicit_axes, rule, function))(*vary_alike(operands))
+        return with_gradient(with_vmap_factor(_on_explicit_axes, rule, function))(
+            *vary_alike(operands)
+        )
     return _on_explicit_axes(rule, function, *operands, with_gradient=with_gradient)
 
 

@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from ferrule.core.dtypes import DType
-from ferrule.frameworks.jax.arrays import bitcast, describe
+from ferrule.frameworks.jax.arrays import Function, bitcast, describe, sharded_like
 from ferrule.frameworks.jax.autodiff import differentiable
 from ferrule.frameworks.jax.custom_call import Call, emit
 from ferrule.frameworks.jax.shard_map import vary_alike
-from ferrule.frameworks.jax.sharding import may_be_sharded, sharded_like, split
+from ferrule.frameworks.jax.sharding import may_be_sharded, split
 from ferrule.signature.batching import batch_positions, folds_into_batch
 from ferrule.signature.sharding import batch_rule
 
-Function = Callable[..., tuple[Any, ...]]
 
-
-def mappable(call: Call) -> Function:
+def with_vmap_rule(call: Call) -> Function:
     """The call, with a rule for `vmap`: one call where the signature allows it, else a loop."""
     function: Any = jax.custom_batching.custom_vmap(lambda *operands: emit(call, *operands))
 
@@ -71,9 +69,11 @@ def _loop(function: Function, mapped: Sequence[bool], operands: Sequence[Any]) -
 def trace(call: Call, operands: Sequence[Any]) -> tuple[Any, ...]:
     """The call, with all of its rules."""
     if not operands or not may_be_sharded(operands):
-        return differentiable(call, mappable(call))(*vary_alike(operands))
+        return differentiable(call, with_vmap_rule(call))(*vary_alike(operands))
     rule = batch_rule(call.kernel.signature, call.positions, call.bind(operands))
-    results = list(split(rule, mappable(call), functools.partial(differentiable, call), operands))
+    results = list(
+        split(rule, with_vmap_rule(call), functools.partial(differentiable, call), operands)
+    )
     for index, operand in enumerate(call.written):
         results[index] = sharded_like(results[index], operands[operand])
     return tuple(results)

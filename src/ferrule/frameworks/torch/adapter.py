@@ -34,7 +34,6 @@ from ferrule.signature.sharding import ShardingRule
 _T = TypeVar("_T")
 _REAL: Final = frozenset(held for held in ELEMENTS if not held.is_complex)
 _AUTOCAST: Final = (torch.float32, torch.bfloat16, torch.float16)
-_INTEGERS: Final = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def _are_plain(values: Iterable[Any]) -> bool:
@@ -148,9 +147,7 @@ class TorchAdapter(Adapter):
         element, array = self.describe(array).dtype, self.gathered(array.detach())
         tensors.check_storage(array, "a tensor")
         array = array.resolve_conj().resolve_neg()
-        bits: npt.NDArray[Any] = (
-            array.view(_INTEGERS.get(element.itemsize, array.dtype)).cpu().numpy()
-        )
+        bits: npt.NDArray[Any] = tensors.as_numpy_type(array).cpu().numpy()
         held: np.dtype[Any] = (UINT8 if lanes(element) > 1 else element).to("numpy")
         return bits.view(held)
 

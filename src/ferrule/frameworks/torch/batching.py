@@ -48,10 +48,9 @@ def map_over(
         return outputs.flatten([result] if len(specs) == 1 else result or ())
 
     written = [i for i, position in enumerate(positions) if position in signature.mut_positions]
-    for i in (i for i in written if i not in mapped):
+    if unmapped := [signature.inputs[positions[i]].name for i in written if i not in mapped]:
         raise ShapeError(
-            f"{signature.short_name}: {signature.inputs[positions[i]].name} is written, so vmap "
-            "must map over it too"
+            f"{signature.short_name}: {unmapped[0]} is written, so vmap must map over it too"
         )
     # Moving the mapped axis to the front may leave a written array with other strides.
     staged = {i: contiguous_copy(mapped[i]) for i in written if not mapped[i].is_contiguous()}

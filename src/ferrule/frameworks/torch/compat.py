@@ -157,6 +157,12 @@ def single_level(run: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
         yield below_this_level
 
 
+# Tensor subclasses with no memory, for which there is no public way.
+
+make_wrapper_subclass: Final[Callable[..., Any]] = torch.Tensor._make_wrapper_subclass
+disabled_torch_function: Final[Any] = torch._C._disabled_torch_function_impl
+
+
 # Dynamo, which loads slowly, so that these are looked up when they are needed.
 
 

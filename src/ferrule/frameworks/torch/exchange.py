@@ -14,11 +14,10 @@ from ferrule.core.errors import Code, DeviceError, Error, ShapeError
 from ferrule.frameworks.exchange import dlpack
 from ferrule.frameworks.exchange.relayout import Exchange, Needs, Strides
 from ferrule.frameworks.exchange.view import Packing, View, may_copy
-from ferrule.frameworks.torch.tensors import check_storage
+from ferrule.frameworks.torch.tensors import as_numpy_type, check_storage
 
 _PACKINGS: Final = {"yes": Packing.NONE, "x2": Packing.ROWS}
 _TYPES: Final = {d: _PACKINGS[column(d, "torch")] for d in DTYPES if column(d, "torch")}
-_BITS: Final = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def _check(view: View) -> None:
@@ -70,7 +69,7 @@ def read(x: Any, copy: bool | None) -> View:
     view = dlpack.ask(_CudaTensor(x) if x.is_cuda else x)
     if view.device is CPU and not copy:
         # As for any NumPy view, torch then refuses a resize that would free the memory.
-        x.view(_BITS.get(element.itemsize, x.dtype)).numpy()
+        as_numpy_type(x).numpy()
     view.dtype, view.private = element, private
     return view
 

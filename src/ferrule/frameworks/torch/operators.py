@@ -221,8 +221,8 @@ def dispatch(kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
 
         return sharding.call(kernel, values, out)
     # Fake tensors would report these in their own words, and the dispatcher not at all.
-    is_odd = out is not None or not signature.is_flat
-    if is_odd or any(a.device != arrays[0].device or a.is_nested for a in arrays):
+    needs_check = out is not None or not signature.is_flat
+    if needs_check or any(a.device != arrays[0].device or a.is_nested for a in arrays):
         DISPATCH.bind(kernel, values, out)
     for array in arrays:
         if array.layout != torch.strided or array.dtype not in ELEMENTS:
@@ -258,9 +258,10 @@ def dispatch(kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
 def _require_compilable(signature: Signature, arrays: Sequence[torch.Tensor]) -> None:
     if not arrays:
         raise DeviceError(f"{signature.short_name}: a compiled call needs an array argument")
-    for output in (p for p in signature.returned if p.is_list and signature.mutated):
+    lists = [output.name for output in signature.returned if output.is_list]
+    if lists and signature.mutated:
         raise SignatureError(
             f"{signature.short_name}: torch compiles no operator that writes arguments and returns "
-            f"a list; make {output.name} a mut argument too",
+            f"a list; make {lists[0]} a mut argument too",
             code=Code.UNIMPLEMENTED,
         )

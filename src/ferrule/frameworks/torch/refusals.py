@@ -7,6 +7,7 @@ from typing import Any, Final
 
 import torch
 
+from ferrule.frameworks.torch import compat
 from ferrule.kernels.derivatives import through_aux
 from ferrule.kernels.registry import lookup_operator
 
@@ -51,9 +52,7 @@ class AuxTangent(torch.Tensor):  # type: ignore[misc]
 
     @staticmethod
     def __new__(cls, like: torch.Tensor, label: str, output: str) -> Any:
-        made = torch.Tensor._make_wrapper_subclass(
-            cls, like.shape, dtype=like.dtype, device=like.device
-        )
+        made = compat.make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
         made.origin = label, output
         return made
 
@@ -64,7 +63,7 @@ class AuxTangent(torch.Tensor):  # type: ignore[misc]
     def __torch_dispatch__(
         cls, op: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        leaves = torch.utils._pytree.tree_leaves((args, kwargs))
+        leaves = compat.pytree_module().tree_leaves((args, kwargs))
         own = next(leaf for leaf in leaves if isinstance(leaf, cls))
         name = op.overloadpacket.__name__
         # These are what attaching it to its output takes.
@@ -74,4 +73,4 @@ class AuxTangent(torch.Tensor):  # type: ignore[misc]
             return cls(own, *own.origin)
         raise through_aux(*own.origin)
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = compat.disabled_torch_function

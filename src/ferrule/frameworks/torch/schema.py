@@ -69,7 +69,8 @@ def to_arguments(kernel: Kernel, values: Sequence[Any]) -> list[Any]:
         for position, p in zip(
             kernel.signature.array_positions, kernel.signature.arrays, strict=True
         ):
-            plain[position] = plain[position] or [] if p.is_list else plain[position]
+            if p.is_list and not plain[position]:
+                plain[position] = []
     return plain
 
 

@@ -174,7 +174,7 @@ def run_on_shards(
     cuts = _choose_cuts(rule, mesh, operands, [*written, *range(len(operands))])
     shards = []
     for index, mappings in enumerate(rule.operands):
-        moved = _guarded(
+        moved = _with_peer_errors(
             label, redistribute, operands[index], _placements(cuts, mappings, Replicate())
         )
         # Each shard has only its share of the gradient of an argument that all of them read.
@@ -187,7 +187,9 @@ def run_on_shards(
         if axes := tuple(i for i, cut in enumerate(cuts) if cut is not None and cut[0] in factors):
             reductions[operation, axes, results[index].dtype].append(index)
     for (operation, axes, _), indices in reductions.items():
-        reduced = _guarded(label, _reduced, [results[i] for i in indices], operation, mesh, axes)
+        reduced = _with_peer_errors(
+            label, _reduced, [results[i] for i in indices], operation, mesh, axes
+        )
         for index, value in zip(indices, reduced, strict=True):
             results[index] = value
     for index, mappings in enumerate(rule.results):
@@ -200,7 +202,7 @@ def run_on_shards(
     return results
 
 
-def _guarded(label: str, step: Callable[..., Any], *args: Any) -> Any:
+def _with_peer_errors(label: str, step: Callable[..., Any], *args: Any) -> Any:
     try:
         return step(*args)
     except RuntimeError as error:
@@ -240,7 +242,7 @@ def call(kernel: Kernel, values: list[Any], out: tuple[Any, ...] | None) -> Any:
     results = run_on_shards(label, rule, on_shards, operands, written)
     for index, target in enumerate(targets):
         if index >= len(written) or target.placements != results[index].placements:
-            source = _guarded(label, redistribute, results[index], target.placements)
+            source = _with_peer_errors(label, redistribute, results[index], target.placements)
             as_integers(target.to_local()).copy_(as_integers(source.to_local()))
         results[index] = target
     compat.increment_version(targets)

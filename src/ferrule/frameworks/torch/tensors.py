@@ -26,6 +26,7 @@ _HELD: Final = {
 }
 ELEMENTS: Final = {held: element for element, held in _HELD.items()}
 FP4: Final = DType["float4_e2m1fn"]
+_INTEGERS: Final = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def stored_type(element: DType) -> torch.dtype:
@@ -100,6 +101,11 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[
 def as_integers(tensor: torch.Tensor) -> torch.Tensor:
     """The same bits in a type that every operator takes, which float4 is not."""
     return tensor.view(torch.uint8) if tensor.dtype.itemsize == 1 else tensor
+
+
+def as_numpy_type(tensor: torch.Tensor) -> torch.Tensor:
+    """The same bits in a type that `.numpy()` takes, which bfloat16 and FP8 are not."""
+    return tensor.view(_INTEGERS.get(tensor.dtype.itemsize, tensor.dtype))
 
 
 def contiguous_copy(tensor: torch.Tensor) -> torch.Tensor:

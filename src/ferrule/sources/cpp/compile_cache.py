@@ -42,7 +42,7 @@ _LOCK_FILES: Final[set[IO[bytes]]] = set()
 
 def build(name: str, text: str, before: Sequence[str], after: Sequence[str]) -> Path:
     """The library that the command `before, file, after` makes of a file `name` holding `text`."""
-    entry = cache_folder("cpp") / _digest([name, text, *_recipe(before, after)])
+    entry = cache_folder("cpp") / _digest([name, text, *_toolchain_identity(before, after)])
     if found := _find(entry):
         return found
     try:
@@ -89,7 +89,7 @@ def _digest(parts: Iterable[str | bytes]) -> str:
     return total.hexdigest()[:32]
 
 
-def _recipe(before: Sequence[str], after: Sequence[str]) -> Iterable[str | bytes]:
+def _toolchain_identity(before: Sequence[str], after: Sequence[str]) -> Iterable[str | bytes]:
     yield repr((before, after, os.uname().machine, os.confstr("CS_GNU_LIBC_VERSION")))
     yield repr([os.environ.get(name) for name in _COMPILER_VARIABLES])
     # A compiler is told by its file: asking for its version would start a process. The word after

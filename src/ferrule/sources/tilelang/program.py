@@ -14,7 +14,7 @@ from ferrule.core.extras import require
 from ferrule.kernels.kernel import Kernel
 from ferrule.kernels.registry import kernel
 from ferrule.signature.syntax import Array, Scalar, Signature
-from ferrule.sources.tilelang import build as tilelang_build
+from ferrule.sources.tilelang import build
 from ferrule.sources.tilelang.signature import Parameter, declaration, read_parameters
 
 #: TileLang's CUDA code loads vectors of this many bytes.
@@ -54,8 +54,8 @@ class TileLangProgram:
     def _compile(self, capability: int | None) -> Any:
         try:
             if capability is None:
-                return tilelang_build.cpu_function(self._program, self._pass_configs)
-            return tilelang_build.cuda_function(self._program, self._pass_configs, capability)
+                return build.cpu_function(self._program, self._pass_configs)
+            return build.cuda_function(self._program, self._pass_configs, capability)
         except Error:
             raise
         except Exception as error:

@@ -13,7 +13,7 @@ from ferrule.core.dtypes import DType, dtype
 from ferrule.core.errors import SignatureError
 from ferrule.cuda.launching import Program
 from ferrule.signature.syntax import Array, Scalar, Signature
-from ferrule.sources.triton import compiler as triton_compiler
+from ferrule.sources.triton import compiler
 from ferrule.sources.triton.expressions import Scope, apply, constant, is_aligned
 
 _FLOATS = {"fp32": ("float32", "<f4x"), "fp64": ("float64", "<d")}
@@ -61,7 +61,7 @@ def _absent(position: int) -> Program:
 
 
 def _dtype_from_bits(bits: int) -> Any:
-    return triton_compiler.language_type(dtype(struct.unpack("<BBH4x", struct.pack("<q", bits))))
+    return compiler.language_type(dtype(struct.unpack("<BBH4x", struct.pack("<q", bits))))
 
 
 _SCALAR_CONSTANTS: dict[str, tuple[str, Callable[[int], Any]]] = {
@@ -94,7 +94,7 @@ class Binder:
         if not isinstance(source, str):
             return self._given(declared, source)
         if source in self._types:
-            return _fixed(name, triton_compiler.language_type(self._types[source]))
+            return _fixed(name, compiler.language_type(self._types[source]))
         position, argument = self.scope.arguments.get(source, (0, None))
         if isinstance(argument, Array):
             return self._pointer(declared, position, argument)
@@ -138,7 +138,7 @@ class Binder:
             if element is None:  # Only an absent array leaves its type open.
                 return _fixed(declared.name, None)
             raw = self._raw_bytes and element.bits == 8
-            kind = "*u8" if raw else "*" + triton_compiler.type_name(element)
+            kind = "*u8" if raw else "*" + compiler.type_name(element)
         return Parameter(
             declared.name,
             kind,

@@ -95,7 +95,9 @@ def compile_kernel(wanted: Specialization) -> Binary:
     if unknown := wanted.options.keys() - metadata._fields:
         raise SignatureError(f"{name}: Triton has no option {', '.join(sorted(unknown))}")
     needs = [what for key, what in _UNSUPPORTED.items() if getattr(metadata, key, None)]
-    if needs := needs + ["clusters of blocks"] * (metadata.num_ctas != 1):
+    if metadata.num_ctas != 1:
+        needs.append("clusters of blocks")
+    if needs:
         raise Error(f"{name} needs {needs[0]}, which Ferrule lacks", code=Code.UNIMPLEMENTED)
     # Absent when Triton is told to keep binaries only.
     ptx = compiled.asm.get("ptx", "")

@@ -12,7 +12,7 @@ from ferrule.core.errors import DeviceError, SignatureError
 from ferrule.cuda import launching
 from ferrule.cuda.launching import Program, Step
 from ferrule.signature.syntax import Array, Signature
-from ferrule.sources.triton import compiler as triton_compiler
+from ferrule.sources.triton import compiler
 from ferrule.sources.triton.binding import Binder
 from ferrule.sources.triton.compiler import Specialization
 from ferrule.sources.triton.expressions import Scope, constant, is_aligned
@@ -73,7 +73,7 @@ class BoundLaunch:
             wanted.types[name] = "constexpr" if name in wanted.constants else parameter.type
         if self._launch.only_if_aligned and next(key_values) != self._launch.only_if_aligned[1]:
             return None
-        return wanted, program + constant(0) * triton_compiler.HIDDEN_PARAMETERS
+        return wanted, program + constant(0) * compiler.HIDDEN_PARAMETERS
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class TritonImplementation:
             key_values, steps = iter(key), list(clears)
             specialized = [launch.specialize(key_values, key[-1]) for launch in bound]
             for wanted, program in filter(None, specialized):
-                binary = triton_compiler.compile_kernel(wanted)
+                binary = compiler.compile_kernel(wanted)
                 steps.append(
                     Step(binary.name, program, binary.cubin, binary.threads, binary.shared_bytes)
                 )
