@@ -111,7 +111,12 @@ class Checkpoint(Mapping[str, Any]):
 
 
 def open(source: Location, framework: str = "numpy") -> Checkpoint:
-    """Reads the headers of a file, a folder or a hub id."""
+    """Reads the headers of a file, a folder or a hub id.
+
+    `framework` is "numpy", "torch", "jax" or "paddle". A `Quantized` has its blocks along the last
+    axis, so gpt-oss's experts are `[experts, out, in]`. Reading a weight from a file that has
+    changed since raises an error with the code `ABORTED`.
+    """
     return Checkpoint(source, framework)
 
 

@@ -81,7 +81,7 @@ def _reading(command: ArgumentParser) -> None:
 
 def _writing(command: ArgumentParser) -> None:
     _reading(command)
-    command.add_argument("destination", metavar="DST", help="the folder to write")
+    command.add_argument("destination", metavar="DST", help="a new or empty folder")
     _flag(command, "--dry-run", "show the plan and write nothing")
     _flag(command, "--overwrite", "replace the checkpoint in DST, and leave its other files")
 
@@ -153,7 +153,12 @@ def _calibration(command: ArgumentParser) -> None:
         metavar="FILE",
         help="plain text, or JSON Lines with text or messages (default: the model writes its own)",
     )
-    add("--tokens", type=int, metavar="N", help=f"how much of the text (default: {TOKENS})")
+    add(
+        "--tokens",
+        type=int,
+        metavar="N",
+        help=f"how much text, rounded up to whole sequences (default: {TOKENS})",
+    )
     add(
         "--bits",
         type=float,
@@ -165,7 +170,11 @@ def _calibration(command: ArgumentParser) -> None:
 
 
 def _dequantize(command: ArgumentParser) -> None:
-    command.add_argument("--dtype", metavar="NAME", help="bfloat16 (default), float16 or float32")
+    command.add_argument(
+        "--dtype",
+        metavar="NAME",
+        help="bfloat16 (default), float16 or float32; if given, it also becomes the config's dtype",
+    )
     _writing(command)
 
 

@@ -85,6 +85,7 @@ def _cell(system: str, value: Any, *, brief: bool = False) -> str:
     if value is None:
         return "-"
     if brief and system in _NAMED_ALIKE:
+        # "yes" is the dtype's own name, and "x2" PyTorch's packed pair.
         return "x2" if value.endswith("_x2") else "yes"
     if system == "iree":
         return f"{value:#010x}"

@@ -27,6 +27,9 @@ def from_pretrained(
     the model is first quantized as by `checkpoint.quantize`, whose options it then takes too.
     Activations are quantized where the checkpoint says so, unless `quantize_activations` is
     false. The other options are transformers', such as `dtype` and `trust_remote_code`.
+
+    A weight that the model reads without calling its layer, as Mamba does, stays packed and is
+    expanded for each use. Its inputs are not quantized.
     """
     require()
     from ferrule.models import loading

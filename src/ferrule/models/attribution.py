@@ -2,7 +2,8 @@
 
 A layer's error is its output less the original layer's on the same input. The KL divergence is
 nearly quadratic in all those errors, so half of each one's product with the gradient is its part,
-and the parts add up to about the whole. An error that undoes others has a negative part.
+and the parts add up to about the whole. An error that undoes others has a negative part. A gradient
+cannot see a router choose another expert, so that cost is missed.
 """
 
 from __future__ import annotations

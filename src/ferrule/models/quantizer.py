@@ -55,6 +55,7 @@ class Quantizer(HfQuantizer):
         return None, {}
 
     def dequantize(self, model: PreTrainedModel, dtype: Any = None) -> PreTrainedModel:
+        """In place. The expanded weights train, unless some parameter is frozen."""
         modules = dict.fromkeys(packed_modules(model).values())  # One may have several names.
         if any(buffer.is_meta for module in modules for buffer in module.buffers()):
             raise Error(

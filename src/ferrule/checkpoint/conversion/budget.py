@@ -56,7 +56,10 @@ class Budget:
         return max(math.floor(self._bits * self._count) - self._spent, 0) // 8
 
     def spend(self, costs: Mapping[str, float]) -> Draft:
-        """Weights that have no cost never ran, and are not worth more bits."""
+        """Widens first what costs the output most for each added bit.
+
+        Weights that have no cost never ran, and are not worth more bits.
+        """
 
         def worth(unit: _Unit) -> float:
             cost = sum(costs.get(step.source.name, 0.0) for step in unit.steps)

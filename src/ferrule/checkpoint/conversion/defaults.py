@@ -10,8 +10,8 @@ from ferrule.quant.formats import FLOAT32, FP8, FP8_BLOCK, FP8_CHANNEL, MXFP4, M
 from ferrule.quant.recipes import Recipe, default_recipe
 
 #: The formats that a name can ask for, and the rules that choose their scales. The first is the
-#: default, as it has the least KL divergence. The presets instead have Transformer Engine's rule,
-#: which is "amax" or "up". docs/checkpoints.md has the same table.
+#: default: it has the least KL divergence, or is the cheapest of those that tie. The presets
+#: instead have Transformer Engine's rule, "amax" or "up". docs/checkpoints.md has the same table.
 RULES: Final[dict[Format, tuple[str, ...]]] = {
     FP8: (),
     FP8_CHANNEL: ("search", "amax"),

@@ -63,12 +63,14 @@ def quantize(
 ) -> Report:
     """Quantizes the linear layers of a file, a folder or a hub id, quantized already or not.
 
-    A `Recipe` gives the codes of `ferrule.quantize`. A name takes the converter's own default
-    rule, or `rule`, and rounds float scales to the model's type. `recipe_for` maps patterns of
-    weights to the names of other recipes. Each of `loaders` loads the result, or it is refused.
-    The dialect is compressed-tensors unless one is named, or mxfp4 for gpt-oss in MXFP4.
-    `progress` is called with the elements done and their total. With `distributed`, every rank
-    that torchrun started makes this call, and one that is silent for `timeout` seconds fails it.
+    A `Recipe` gives the codes of `ferrule.quantize`, except to weights that share a scale. A name
+    takes the converter's own default rule, or `rule`, and rounds float scales to the model's type.
+    `recipe_for` maps patterns of weights to the names of other recipes, which take `rule` if they
+    have it. Each of `loaders` loads the result, or it is refused. The dialect is compressed-tensors
+    unless one is named, or mxfp4 for gpt-oss in MXFP4.
+    `progress` is called with the elements done and their total, from 0 again in each stage of a
+    calibration. With `distributed`, every rank that torchrun started makes this call, and one that
+    is silent for `timeout` seconds fails it. A failure raises `CheckpointError`.
 
     `calibrate` runs the model on `tokens` tokens of the file `text`, or of its own writing, and
     chooses the codes that change its output least. `bits` is then the average size of a quantized
@@ -136,7 +138,11 @@ def dequantize(
     distributed: bool = False,
     timeout: float = TIMEOUT,
 ) -> Report:
-    """Expands each quantized weight to `dtype`, or to bfloat16. Other tensors are copied."""
+    """Expands each quantized weight to `dtype`, or to bfloat16. Other tensors are copied.
+
+    A `dtype` that is given also becomes the config's. The markers and configs of the source's
+    dialect are dropped, and so are the scales of inputs and of the KV cache.
+    """
     plan = functools.partial(plan_dequantize, element=None if dtype is None else dense_dtype(dtype))
     return run(plan, source, destination, dry_run, overwrite, progress, distributed, timeout)
 

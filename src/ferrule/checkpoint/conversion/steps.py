@@ -171,7 +171,8 @@ def _quantized(step: Step, values: RawArray, amax: float | None) -> Quantized:
     """`amax` is that of all that shares a scale with this tile, if that is more than the tile."""
     recipe = step.recipe
     assert recipe is not None
-    if amax is not None and isinstance(recipe, Blockwise):  # The tile is part of one long row.
+    if amax is not None and isinstance(recipe, Blockwise):
+        # The tile is part of a row of over 4 * TILE_ELEMENTS values, whose scale is not searched.
         recipe = Current(recipe.element, recipe.pow2, recipe.epsilon, recipe.scale_dtype)
     q = quantize(values, recipe, amax=amax)
     if not isinstance(recipe, NVFP4):

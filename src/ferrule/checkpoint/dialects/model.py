@@ -94,7 +94,7 @@ class Model:
         return model
 
     def is_draft_layer(self, module: str) -> bool:
-        """Whether it is in a multi-token prediction layer, which loaders skip unless they speculate."""
+        """Whether it is for multi-token prediction, which loaders skip unless they speculate."""
         depth = text_config(self.source.config).get("num_hidden_layers")
         layer = _LAYER.match(module)
         is_beyond = layer is not None and isinstance(depth, int) and int(layer[1]) >= depth

@@ -20,7 +20,8 @@ from ferrule.core.forking import outrank_logging
 
 _ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w\S*)?", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-#: For this long, a branch is taken to be where the hub last said it was.
+#: For this long, a branch is taken to be where the hub last said it was. `hf download`
+#: updates it sooner.
 _FRESH_SECONDS = 3600
 
 

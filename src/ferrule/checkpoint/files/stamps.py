@@ -13,7 +13,8 @@ class Stamp(NamedTuple):
     inode: int
     size: int
     modified: int
-    #: Unlike the time of modification, no copying tool can set this one back.
+    #: Unlike the time of modification, no copying tool can set this one back. A new mode or hard
+    #: link moves it too, and so counts as a change.
     changed: int
 
     @classmethod

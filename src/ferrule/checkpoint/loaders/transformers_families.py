@@ -49,7 +49,8 @@ WEIGHT_BUFFERS = _names("""
     pp_doclayout_v3 pp_doclayout_v4 rt_detr rt_detr_v2 table-transformer videomt
 """)
 
-#: Their initializers read each layer's `weight` even when it is loaded. So do those above.
+#: Their initializers read each layer's `weight` even when it is loaded. So do those above. The
+#: list may be incomplete: without `dequantize`, another family's FP4 layers may fail unwarned.
 INITIALIZED_BY_NAME = _names("longt5 mt5 switch_transformers t5 umt5")
 
 #: Some linear layers have one name on disk and another in the model.

@@ -1,4 +1,8 @@
-"""What vLLM accepts. It joins sibling weights into one matrix, and a layer's experts into one."""
+"""What vLLM accepts. It joins sibling weights into one matrix, and a layer's experts into one.
+
+`.ci/vllm` holds these rules to vLLM's own loader, on a CPU. Those on widths and on Blackwell need
+its GPU kernels, so they are only read from its source.
+"""
 
 from __future__ import annotations
 
