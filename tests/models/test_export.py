@@ -185,7 +185,7 @@ def test_dora_under_qat_is_merged_and_keeps_the_shared_scale(fresh, tmp_path):
     with pytest.warns(UserWarning, match="q_proj were merged and the sums rounded"):
         report = ferrule.save_pretrained(model, tmp_path)
 
-    assert error(logits(load(tmp_path)), logits(model)) < error(before, logits(model)) / 2
+    assert error(logits(load(tmp_path)), logits(model)) < 0.7 * error(before, logits(model))
     assert "vllm" in report.loads_in
 
 

@@ -63,7 +63,7 @@ def test_four_bit_gradients_are_rounded_by_pytorchs_generator():
 
     assert torch.equal(gradient(1), gradient(1))
     assert not torch.equal(gradient(1), gradient(2))
-    layer.eval()
+    ferrule.nn.convert(layer, "nvfp4-training", stochastic=False)
     assert torch.equal(gradient(1), gradient(2))
 
 

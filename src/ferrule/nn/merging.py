@@ -36,7 +36,7 @@ def _trained_codes(model: nn.Module) -> _Codes:
             continue
         if wrappers.is_weight_lora(module):
             # The adapted weight exists only while the adapter calls the layer.
-            vars(base)["forward"] = lambda _, base=base: base.packed_weights()
+            base.forward = lambda _, base=base: base.packed_weights()
             found[base] = module(torch.empty(0))
             del base.forward
         elif module is base:

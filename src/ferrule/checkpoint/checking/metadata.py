@@ -80,7 +80,7 @@ def _undeclared(model: Model) -> Iterator[Finding]:
     for weight in model.weights.values():
         if weight.format is None:
             continue
-        if model.declaration is None and model.source.config:
+        if model.declaration is None and model.source.config and model.is_stored:
             message = f"is {weight.storage}, but config.json has no quantization_config"
             yield Finding("error", "config", weight.name, message)
         elif model.declaration and not model.declaration.formats(weight.module):

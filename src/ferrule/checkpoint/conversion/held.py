@@ -117,6 +117,8 @@ def _own_dialect(model: Model) -> Dialect:
 
 
 class _HeldModel(Model):
+    is_stored = False
+
     def __init__(
         self,
         weights: Mapping[str, Held],

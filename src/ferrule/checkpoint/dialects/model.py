@@ -51,6 +51,9 @@ _UNDECLARED = [format for format in FORMATS.values() if format.element.bits != 6
 class Model:
     """Every tensor is in `markers` or in one of `weights`, unless something is `unreadable`."""
 
+    #: False for weights in memory, whose formats no config has to declare.
+    is_stored = True
+
     def __init__(self, location: Location | Source) -> None:
         self.source = source = location if isinstance(location, Source) else open_source(location)
         self.dialect = detect(source)
