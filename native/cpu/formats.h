@@ -29,10 +29,11 @@ struct Scaling {
   bool pow2;
   float epsilon, limit;
   FloatType scale_dtype;
-  // E4M3 scales. The last three are known only at the call.
+  // E4M3 scales. The last three are known only at the call: the number that `tensor_scale` names,
+  // and for quantizing G * (1 / 6) and 1 / G.
   Element scale_element;
   TensorScale tensor_scale;
-  float tensor, to_scale /* K */, global_scale /* D */;
+  float tensor, to_scale, global_scale;
 };
 
 struct Extent {

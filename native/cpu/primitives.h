@@ -1,5 +1,5 @@
 // The loops that are built once per instruction set. Everything else is built once, and reaches
-// them through this table.
+// them through this table. A new loop goes into simd/, here, and into simd/table.cc.
 //
 // This header holds data only. An inline function here would be compiled with AVX-512 in one
 // object, and the linker could choose that copy for all.

@@ -1,5 +1,6 @@
 // Multiplies by a quantized weight, or by each of a stack. The rows of x are cut into products, and
-// each product gets the method that suits its size.
+// each product gets the method that suits its size. Each sum is made by one thread in a fixed
+// order, so the number of threads does not change the result.
 
 #include "matmul/backward.h"
 #include "matmul/few_rows.h"
@@ -135,7 +136,7 @@ class Matmul {
         grouped_ ? checked_sizes(sizes, x.rows) : std::vector{x.rows};
     if (size_of(y) == 0) return;
     const int64_t count = groups.size(), height = data.rows / count;
-    // The tensor scale multiplies the sums.
+    // The tensor scale multiplies the finished sums, which can overflow first if x is beyond 1e30.
     Scaling blocks = scaling_;
     blocks.tensor_scale = TensorScale::kFactor;
     blocks.tensor = 1;

@@ -7,15 +7,14 @@
 #include "../runtime/factors.h"
 #include "../runtime/noise.h"
 #include "../runtime/scale_grid.h"
+#include "quantize/line_maxima.h"
+#include "quantize/tiling.h"
 
 namespace ferrule::cpu {
 namespace {
 
-constexpr int64_t kStripBytes = 16 << 10;
 // The processor follows this many rows by itself.
 constexpr int64_t kRowsAtOnce = 8;
-// A longer row is not one thread's work, so its maximum is taken beforehand.
-constexpr int64_t kLongestRow = 1 << 17;
 
 // A large output would only push the input out of the cache.
 bool is_streamed(const Array& data) { return size_of(data) >= 4 << 20; }
@@ -50,32 +49,6 @@ struct Quantize {
   bool stochastic, hadamard;
   std::vector<Storage> storages;
 };
-
-// The maxima of x's whole rows and of its whole columns, from one reading. Either may be null;
-// `columns` has slack. Both must hold zeros.
-void line_maxima(const TypedLoops& typed, const Array& x, float* rows, float* columns) {
-  constexpr int64_t kStripRows = 4;
-  // Tall, since each tile ends by raising maxima that all threads share.
-  const Extent tile_size{kLargestBlock * (x.rows > 16 * kLargestBlock ? 4 : 1),
-                         even_width(x.columns, 8192)};
-  for_each_tile({x.rows, x.columns}, tile_size, [&](Rectangle tile, Rectangle) {
-    thread_local Buffer<float> buffer;
-    float* const own = buffer.take(tile.columns);
-    std::fill_n(own, tile.columns, 0.0f);
-    for (int64_t first = 0; first < tile.rows; first += kStripRows) {
-      const Rectangle strip = tile.strip(first, kStripRows);
-      Source source = source_of(place(x, strip.row, strip.column), strip.rows, strip.columns);
-      source.prefetch = prefetch_ahead(source, kStripRows * source.pitch);
-      if (columns) typed.column_maxima(source, own);
-      for (int64_t i = 0; rows && i < strip.rows; ++i) {
-        raise_to(rows[strip.row + i], typed.amax(source.data + i * source.pitch, strip.columns));
-      }
-    }
-    for (int64_t i = 0; columns && i < tile.columns; ++i) {
-      raise_to(columns[tile.column + i], own[i]);
-    }
-  });
-}
 
 struct Output {
   const Storage* storage;
@@ -121,7 +94,11 @@ class Quantizer {
     }
     const Storage& last = *outputs_[directions_ - 1].storage;
     shares_codes_ = directions_ == 2 && last.block.rows == last.block.columns;
-    choose_tiles(last);
+    tiling_ = choose_tiling(x_, scaling_, last);
+    if (tiling_.is_flat) {
+      x_ = flattened(x_);
+      outputs_[0].data = flattened(outputs_[0].data);
+    }
   }
 
   void run() {
@@ -133,8 +110,9 @@ class Quantizer {
         last.storage->transposed && is_streamed(last.data)) {
       touch_pages(last.data);
     }
-    for_each_tile({x_.rows, x_.columns}, tile_,
-                  [this](const Rectangle& tile, const Rectangle& next) { do_tile(tile, next); });
+    for_each_tile(
+        {x_.rows, x_.columns}, tiling_.tile,
+        [this](const Rectangle& tile, const Rectangle& next) { quantize_tile(tile, next); });
     if (scaling_.rule == Rule::kDelayed) {
       *floats(call_.arrays[call_.count - 2]) = 1 / multiplier_[0];
       *floats(call_.arrays[call_.count - 1]) = amax_;
@@ -158,46 +136,10 @@ class Quantizer {
     return next;
   }
 
-  void choose_tiles(const Storage& last) {
-    const int64_t strip = kStripBytes / x_.item_bytes;
-    if (!last.transposed && !scaling_.has_blocks) {
-      x_ = flattened(x_);
-      outputs_[0].data = flattened(outputs_[0].data);
-      strip_rows_ = 1;
-      tile_ = {1, strip};
-    } else if (!last.transposed && last.block.rows == 1) {
-      whole_rows_ = last.block.columns == kWhole && x_.columns > 0 && x_.columns <= kLongestRow;
-      const int64_t width = whole_rows_ ? x_.columns : even_width(x_.columns, strip);
-      strip_rows_ = cdiv(strip, 2 * align(width, 16));
-      tile_ = {strip_rows_ * (width > 2 * strip ? 1 : 16), width};
-    } else if (!last.transposed && last.block.columns != 1) {
-      // Square blocks. Long runs of memory gain more than the nearest cache would.
-      strip_rows_ = last.block.rows;
-      tile_ = {kLargestBlock,
-               even_width(x_.columns, x_.rows > 8 * kLargestBlock ? strip : strip / 4)};
-      reads_columns_ = true;
-    } else {
-      strip_rows_ = last.block.rows == kWhole ? 32 : last.block.rows;
-      // Strips that fill the second-level cache are read in long runs. Transposed codes must also
-      // leave in long runs, so their tiles are tall, and narrower to make up for it.
-      tile_ = last.transposed ? shared_tile(kMaxTransposeRows / 2 * per_byte_, strip / 4)
-                              : shared_tile(kLargestBlock, strip);
-      reads_columns_ = scaling_.rule == Rule::kDelayed || last.block.rows != kWhole;
-    }
-  }
-
-  // A tile that is at most `widest`, and narrower if the threads would not have several each.
-  Extent shared_tile(int64_t rows, int64_t widest) const {
-    constexpr int64_t kNarrowest = 256;
-    const int64_t across = cdiv(4 * thread_count(), std::max<int64_t>(cdiv(x_.rows, rows), 1));
-    const int64_t width = std::clamp(x_.columns / std::max<int64_t>(across, 1), kNarrowest, widest);
-    return {rows, even_width(x_.columns, width)};
-  }
-
   // Blocks that are whole rows or columns get their scales before any tile.
   void scale_whole_lines() {
     float* maxima[2] = {};  // Of rows, and of columns.
-    for (int i = 0; i < directions_ && !whole_rows_; ++i) {
+    for (int i = 0; i < directions_ && !tiling_.holds_whole_rows; ++i) {
       Output& output = outputs_[i];
       const Extent block = output.storage->block, cells = output.grid.cells();
       if (block.rows != kWhole && block.columns != kWhole) continue;
@@ -216,15 +158,15 @@ class Quantizer {
     }
   }
 
-  void do_tile(const Rectangle& tile, const Rectangle& next) {
+  void quantize_tile(const Rectangle& tile, const Rectangle& next) {
     thread_local EncodeScratch own;
     EncodeScratch& scratch = own;
     const Output& last = outputs_[directions_ - 1];
     const bool transposed = last.storage->transposed;
     const Target codes =
-        transposed
-            ? take_rectangle(scratch.codes, tile.rows / per_byte_ + strip_rows_, tile.columns)
-            : Target{};
+        transposed ? take_rectangle(scratch.codes, tile.rows / per_byte_ + tiling_.strip_rows,
+                                    tile.columns)
+                   : Target{};
     const int first_encoded = directions_ - encodings();
     char* scales[2] = {};
     for (int i = first_encoded; i < directions_; ++i) {
@@ -234,12 +176,13 @@ class Quantizer {
                                                 cells_of(tile, outputs_[i].storage->block));
     }
 
-    for (int64_t first = 0; first < tile.rows; first += strip_rows_) {
-      const Rectangle strip = tile.strip(first, strip_rows_);
+    for (int64_t first = 0; first < tile.rows; first += tiling_.strip_rows) {
+      const Rectangle strip = tile.strip(first, tiling_.strip_rows);
       Source x = source_of(place(x_, strip.row, strip.column), strip.rows, strip.columns);
-      if (reads_columns_ && !hadamard_) take_column_maxima(x, scratch);
-      const bool is_last = first + strip_rows_ >= tile.rows;
-      const Rectangle ahead = is_last ? next : tile.strip(first + strip_rows_, strip_rows_);
+      if (tiling_.takes_column_maxima && !hadamard_) take_column_maxima(x, scratch);
+      const bool is_last = first + tiling_.strip_rows >= tile.rows;
+      const Rectangle ahead =
+          is_last ? next : tile.strip(first + tiling_.strip_rows, tiling_.strip_rows);
       const Target strip_codes = below(codes, first / per_byte_);
       if (scaling_.rule == Rule::kDelayed) raise_to(amax_, amax_of(x, scratch));
       for (int i = first_encoded; i < directions_; ++i) {
@@ -253,10 +196,10 @@ class Quantizer {
                          : scale_strip(x, output, blocks, scratch, scales[i] + done * scale_bytes_);
         const Factors factors =
             scratch.factors.prepare(prepare_, scaling_.element, block, multipliers, blocks.size());
-        encode({x.data, x.pitch, x.rows, x.count, share_of(ahead, i - first_encoded)}, strip,
+        encode({x.data, x.pitch, x.rows, x.count, prefetch_for(ahead, i - first_encoded)}, strip,
                output, factors, output.storage->transposed ? strip_codes : place_of(output, strip));
       }
-      if (transposed) settle(strip_codes, strip);
+      if (transposed) pack_strip(strip_codes, strip);
     }
 
     if (shares_codes_) scales[0] = scales[1];
@@ -295,7 +238,7 @@ class Quantizer {
   int encodings() const { return shares_codes_ ? 1 : directions_; }
 
   // Two encodings prefetch half of each row each, so that memory is never idle.
-  Prefetch share_of(const Rectangle& strip, int encoding) const {
+  Prefetch prefetch_for(const Rectangle& strip, int encoding) const {
     const int64_t first = strip.row * x_.columns + strip.column + encoding * strip.columns / 2;
     return {reinterpret_cast<uintptr_t>(x_.data) + first * x_.item_bytes,
             x_.columns * x_.item_bytes, encodings() - 1};
@@ -306,7 +249,7 @@ class Quantizer {
   }
 
   float amax_of(const Source& x, EncodeScratch& scratch) const {
-    if (!reads_columns_) return typed_.amax(x.data, x.count);
+    if (!tiling_.takes_column_maxima) return typed_.amax(x.data, x.count);
     return call_.typed(FloatType::kFloat32).amax(scratch.column_maxima.take(x.count), x.count);
   }
 
@@ -384,7 +327,7 @@ class Quantizer {
   }
 
   // Gives a strip's codes to the direction that shares them, and readies them for transposing.
-  void settle(Target codes, const Rectangle& strip) const {
+  void pack_strip(Target codes, const Rectangle& strip) const {
     const Source source = source_of(codes, strip.rows, strip.columns);
     const auto put = per_byte_ == 2 ? loops_.pack_columns : loops_.copy;
     if (shares_codes_) put(source, place_of(outputs_[0], strip));
@@ -408,9 +351,9 @@ class Quantizer {
   Output outputs_[2];
   float multiplier_[kSlack] = {1}, amax_ = 0;
   Noise noise_{};
-  Extent tile_;
-  int64_t strip_rows_;
-  bool shares_codes_, whole_rows_ = false, reads_columns_ = false;
+  Tiling tiling_;
+  // Whether both directions have the same blocks, and so the same codes.
+  bool shares_codes_;
 };
 
 void Quantize::operator()(const Call& call) const { Quantizer(*this, call).run(); }

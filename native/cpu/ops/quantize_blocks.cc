@@ -2,8 +2,20 @@
 // pass chooses all scales, and a second encodes.
 //
 // Rounding to FP8 changes a value by a fraction that depends only on the significands of the value
-// and of the scale. So the search sums a block's squares by significand, and one product with a
-// table then gives the error of every candidate. docs/recipes.md has the steps.
+// and of the scale. So the search finds the error of all 128 scales of 8 significant bits, from the
+// default one to twice it, without trying them:
+//
+// 1. The block's squares are summed by the first 7 bits of each value's fraction, and the 128 sums
+//    are rounded to whole shares of 4000.
+// 2. A table has the squared relative error for each pair of significands, in whole 4000ths of the
+//    largest. A float16 or float32 value counts as the middle of its bin.
+// 3. The significand with the least product of shares and errors wins, and the smallest on a tie.
+//    The scale is the first number with that significand from the default scale up.
+// 4. Values are divided by the scale, and cast.
+//
+// A block keeps the default if it holds NaN, Inf or only zeros, if its scale is at most 2^-60 or
+// its squares overflow, or if `scale_dtype` cannot hold the winner. The table ignores FP8's
+// subnormals, so a rare block comes out slightly worse than by default.
 #include <cmath>
 #include <cstring>
 #include <numeric>

@@ -80,7 +80,7 @@ inline float* floats(const Array& array) { return reinterpret_cast<float*>(array
 
 constexpr bool is_usable(float amax) { return amax > 0 && amax <= FLT_MAX; }
 
-// NVFP4's G.
+// NVFP4's G, as docs/recipes.md calls it.
 inline float global_multiplier(const Scaling& scaling, float amax) {
   if (!is_usable(amax)) return 1;
   return std::min(scaling.element.max * scaling.scale_element.max / amax, FLT_MAX);

@@ -1,4 +1,5 @@
-// The hash behind stochastic rounding, for one uint32_t or a vector of them.
+// The hash behind stochastic rounding, for one uint32_t or a vector of them. runtime/noise.h
+// defines it, and says where its constants come from.
 #ifndef FERRULE_CPU_SIMD_MIX_H_
 #define FERRULE_CPU_SIMD_MIX_H_
 

@@ -1,5 +1,27 @@
-// The scale with the least squared error, as docs/recipes.md defines it. Each block has a column of
-// its own, so that the order of summation does not depend on the vector width.
+// The scale search of MX and NVFP4. It keeps the candidate with the least squared error, so no
+// block is worse than by default. Every back end follows these steps in float32, without fusing
+// operations or flushing subnormals, and so gives the same bits.
+//
+//   Format  Default scale code b  Candidates, in order              Skipped
+//   MX      that of rule "up"     b - 1                             below 0
+//   NVFP4   that of rule "amax"   b - 2, b - 1, b + 1, ..., b + 6   below 1, above 0x7E
+//
+// 1. A scale code has a multiplier m, which quantizing applies, and a factor d, which dequantizing
+//    applies. docs/recipes.md has both.
+// 2. w = 2^(127 - E), where E is the exponent field of the block's float32 amax, clamped to 1
+//    through 253. It keeps the squares in range.
+// 3. An element of magnitude a (0 for NaN) has t = (a - value(cast(a * m)) * d) * w, and its error
+//    is t * t. The cast rounds to nearest, also when there is a seed.
+// 4. A block's error is a balanced tree over neighbours: ((e0 + e1) + (e2 + e3)) + ... A 16x16
+//    block sums each column of the input in that way, and then the 16 column sums. Both directions
+//    use this one result.
+// 5. The bar starts at the default's error times 1 - 2^-16, which covers the rounding of the sums.
+//    A candidate whose error is strictly below the bar becomes the choice, and its error becomes
+//    the bar. So ties go to the default and then to the earlier candidate, and a block with Inf
+//    keeps the default.
+//
+// Here each block has a column of its own, so that the order of summation does not depend on the
+// vector width.
 #ifndef FERRULE_CPU_SIMD_SEARCH_H_
 #define FERRULE_CPU_SIMD_SEARCH_H_
 

@@ -10,7 +10,8 @@ namespace ferrule::cpu {
 class ManyRows final : public Method {
  public:
   // Whether it multiplies bfloat16 as it is. That holds a code times a one-byte scale exactly,
-  // while a float32 scale must wait for the sum of its cell.
+  // while a float32 scale must wait for the sum of its cell. The instructions take subnormal
+  // numbers as zero.
   static bool works_in_pairs(const Product& product) {
     if (product.x_type != FloatType::kBFloat16 || product.y_type != FloatType::kBFloat16) {
       return false;
