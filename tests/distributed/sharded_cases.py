@@ -99,7 +99,7 @@ def modelled_sum(tensors, name):
 
 
 def assert_within_bound(actual, tensors, name, part=..., requantized=False):
-    """The bound of docs/distributed.md, and a far tighter one on the error's mean square."""
+    """The bounds in the reductions' docstrings, and a far tighter one on the mean square."""
     exact_sum = np.sum(tensors, 0, np.float64)
     largest = len(tensors) * np.abs(tensors).max()
     bound = STEP[name] * largest

@@ -104,6 +104,7 @@ REFUSALS = [
     (lambda: NVFP4(rule="up"), Error, "'amax' or 'search'"),
     (lambda: Blockwise("e4m3", 128), Error, "(128, 128), or (1, None), but got 128"),
     (lambda: Blockwise("e4m3", (0, 4)), Error, "two positive sizes"),
+    (lambda: Blockwise("e4m3", (1, 65537)), Error, "sizes of at most 65536"),
     (lambda: Blockwise("e4m3", rule="search"), Error, "pass pow2=False"),
     (lambda: Current("e4m3", pow2="no"), Error, "pow2 is expected to be True or False"),
     (lambda: Current("e4m3", epsilon=-1.0), Error, "epsilon is expected to be finite and 0 or"),

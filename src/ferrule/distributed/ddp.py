@@ -27,7 +27,18 @@ def ddp_hook(
 
     It takes the mean of each bucket of gradients with `all_reduce`, while the backward pass goes
     on. A training recipe stands for its `grad` recipe. With `seed`, rounding is stochastic, and
-    differs for each step and bucket. Sparse and float64 gradients travel uncompressed.
+    differs for each step, bucket and rank. A new hook starts that sequence again, so give a resumed
+    run another seed. Sparse and float64 gradients travel uncompressed. There is no Hadamard
+    transform, and `Delayed` is refused.
+
+    Every rank gets the same bits, and Inf or NaN on any rank makes that bucket NaN on all. As with
+    torch's hooks, `join` divides by the whole group's size, and models that share a group must run
+    in the same order on all ranks. A failure makes `backward()` raise a `RuntimeError`, after which
+    the job must restart.
+
+    On gloo, a thread takes the buckets in order. On NCCL they are queued on a second stream, and
+    `timeout` covers only the start of each step's first bucket. With any other back end, or with
+    `TORCH_DISTRIBUTED_DEBUG=DETAIL` on gloo, the backward pass waits for each bucket.
     """
     grad = resolve_training(recipe).grad
     if grad._rule.is_delayed:

@@ -19,9 +19,12 @@ def all_gather(
 ) -> Quantized:
     """Every rank's `q`, joined in the order of the ranks along `axis` of the original.
 
-    It has the bits that quantizing the joined tensor gives. A recipe with a scale for the whole
-    tensor needs the same one on all ranks: quantize with `amax=ferrule.distributed.amax(x)`.
-    A `q` of DTensors is gathered over their own mesh, to plain tensors.
+    It has the bits that quantizing the joined tensor gives. The shards have one shape, and end on
+    block edges. A recipe with a scale for the whole tensor needs the same one on all ranks:
+    quantize with `amax=ferrule.distributed.amax(x)`. Different ones are an error, or give a NaN
+    scale where the types of `shard_map` cannot show that they differ.
+
+    A `q` of DTensors, even or not, is gathered over their own mesh, to plain tensors.
     """
     if not isinstance(q, Quantized):
         raise Error(f"all_gather: q is expected to be a Quantized, but got {type(q).__name__}")

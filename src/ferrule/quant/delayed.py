@@ -15,7 +15,11 @@ from ferrule.kernels.adapter import Tensor
 @saving.saved_in("ferrule.recipes")
 @dataclass(frozen=True, eq=False)
 class DelayedState(pytrees.Node):
-    """What `Delayed.init` and `Delayed.update` return. Leading axes make a batch of states."""
+    """What `Delayed.init` and `Delayed.update` return. Leading axes make a batch of states.
+
+    It is an immutable pytree. PyTorch's `scan` carries only tensors, so there carry `multiplier`
+    and `history`, and build a `DelayedState` from them.
+    """
 
     #: float32[..., 1]: what the next tensor is multiplied by before the cast.
     multiplier: Tensor

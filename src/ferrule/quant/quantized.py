@@ -27,12 +27,17 @@ from ferrule.quant.storage import Direction, ScaleLayout, as_matrix, in_blocks
 @saving.saved_in("ferrule")
 @dataclass(eq=False, repr=False)
 class Quantized(pytrees.Node):
-    """What `quantize` and `from_parts` return. It passes through compiled functions."""
+    """What `quantize` and `from_parts` return. It is a pytree, and passes through compilers.
+
+    `data` holds the codes, with FP4 packed along the last axis, and `scale` what they are
+    multiplied by, or None for `Cast`. uint8 stands in for any type that a framework lacks.
+
+    What `vmap` or `scan` stacks has one more axis. Use it under `vmap` or `scan` again, unless it
+    is a stack of matrices, or is rowwise with compact MX or per-row scales.
+    """
 
     _spec: QuantizedSpec
-    #: The codes. FP4 is packed along the last axis.
     data: Tensor
-    #: What the codes are multiplied by; None for `Cast`.
     scale: Tensor = None
     #: The amax, global scale or global divisor as float32[1], as the spec says.
     _tensor_scale: Tensor = None
@@ -53,9 +58,9 @@ class Quantized(pytrees.Node):
     ) -> Quantized:
         """Checks and wraps existing arrays, stored as `quantize` stores them, with no copy.
 
-        uint8 may stand in for codes and for one-byte scales. `dtype` is what `dequantize` gives
-        by default. NVFP4 needs one of the last three: the tensor's maximum, or the number that
-        multiplies or divides its block scales.
+        uint8 may stand in for codes and for one-byte scales, and bfloat16 or float16 scales are
+        widened. `dtype` is what `dequantize` gives by default. NVFP4 needs one of the last three:
+        the tensor's maximum, or the number that multiplies or divides its block scales.
 
         Data of three axes may be a stack of matrices that were quantized one by one. Then a tensor
         scale has one value for each, and a matrix of block scales has one more leading axis.
@@ -193,12 +198,20 @@ class Quantized(pytrees.Node):
         return scales.copy()
 
     def to_torchao(self) -> Any:
-        """An `MXTensor` or an `NVFP4Tensor` that shares this tensor's memory where it can."""
+        """An `MXTensor` or an `NVFP4Tensor` with the same codes and block scales.
+
+        A rowwise one shares this tensor's memory, and a colwise matrix is a transposed tensor
+        there. torchao holds NVFP4's maximum as `amax / 2688`, so its values can differ in the last
+        bits.
+        """
         return torchao.to_torchao(self._spec, self.data, self.scale, self._tensor_scale)
 
     @staticmethod
     def from_torchao(tensor: Any) -> Quantized:
-        """The codes and scales of an `MXTensor` or an `NVFP4Tensor`."""
+        """The codes and scales of an `MXTensor` or an `NVFP4Tensor`.
+
+        torchao does not record the rule that chose the scales, so `recipe` shows the default one.
+        """
         return Quantized.from_parts(**torchao.parts_of(tensor))
 
     def __repr__(self) -> str:

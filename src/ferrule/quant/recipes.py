@@ -1,4 +1,8 @@
-"""Recipes. Each is a format, and a rule that chooses its scales."""
+"""Recipes. Each is a format, and a rule that chooses its scales.
+
+A new rule is also named in native/cpu/formats.h and runtime/options.cc, and has its arithmetic in
+native/cpu/simd/scales.h and `quant.triton.scales`.
+"""
 
 from __future__ import annotations
 
@@ -52,7 +56,11 @@ _Options = dict[str, Any]
 
 
 class Recipe:
-    """The base of all recipes. `element` is the `ferrule.DType` of the codes."""
+    """The base of all recipes, which are frozen dataclasses.
+
+    `element` is the type of the codes: "e4m3", "e5m2", "e2m3", "e3m2" or "e2m1", in any spelling
+    that `ferrule.dtype` takes. The attribute holds it as a `ferrule.DType`.
+    """
 
     #: The class's name in saved files.
     _kind: ClassVar[str]
@@ -66,7 +74,7 @@ class Recipe:
         def element(self) -> Any: ...
 
     @staticmethod
-    def _settle(options: _Options) -> tuple[Format, Rule]:
+    def _validate(options: _Options) -> tuple[Format, Rule]:
         """Gives each option its one spelling, or raises an error with the valid choices."""
         raise NotImplementedError
 
@@ -102,7 +110,7 @@ class Recipe:
 
     @property
     def is_tensor_scaling(self) -> bool:
-        """Whether one scale serves the whole tensor."""
+        """Whether one scale serves the whole tensor. `Cast` has neither kind of scaling."""
         return self._format.has_one_scale
 
     @property
@@ -112,19 +120,22 @@ class Recipe:
 
     @property
     def jax_scaling_mode(self) -> int | None:
-        """Transformer Engine's `JAXX_Scaling_Mode`, or None where it has none."""
+        """Transformer Engine's `JAXX_Scaling_Mode`, as `from_scaling_mode` lists them."""
         return scaling_modes_of(self._kind, self._format)[0]
 
     @property
     def nvte_scaling_mode(self) -> int:
-        """Transformer Engine's `NVTEScalingMode`: 100, invalid, where it has none."""
+        """Transformer Engine's `NVTEScalingMode`, as `from_scaling_mode` lists them."""
         return scaling_modes_of(self._kind, self._format)[1]
 
 
-class _FromAmax(Recipe):
+class _TensorScaled(Recipe):
     @never_rewritten
     def tensor_scale(self, amax: float | Tensor) -> tuple[Tensor, Tensor]:
-        """The multiplier for a tensor with this maximum, and its reciprocal, as float32[1]."""
+        """The multiplier for a tensor with this maximum, and its reciprocal, as float32[1].
+
+        NVFP4's multiplier is 2688 / amax. It is 1 for a maximum of 0 or Inf.
+        """
         return tensor_scale.tensor_scale(self._format, self._rule, amax)
 
 
@@ -137,50 +148,57 @@ class Cast(Recipe):
     _kind = "cast"
 
     @staticmethod
-    def _settle(options: _Options) -> tuple[Format, Rule]:
+    def _validate(options: _Options) -> tuple[Format, Rule]:
         options["element"] = choose_dtype("Cast: element", options["element"], _ELEMENTS)
         return Format(options["element"]), Rule()
 
 
 @saving.saved_in("ferrule.recipes")
 @dataclass(frozen=True, repr=False)
-class Current(_FromAmax):
-    """One float32 scale, from the tensor's own maximum."""
+class Current(_TensorScaled):
+    """E4M3 or E5M2 codes and one float32 scale, from the tensor's own maximum.
+
+    With `pow2` the scale is a power of two. `epsilon` is the least maximum to scale for. With a
+    `scale_dtype` of bfloat16 or float16, the scale is rounded up to a value of that type and the
+    codes are made with its reciprocal, so that a loader's cast of the scale changes nothing.
+    """
 
     element: DTypeLike
-    #: Whether the scale is a power of two.
     pow2: bool = False
-    #: The least maximum to scale for.
     epsilon: float = 0.0
-    #: The scale is rounded up to a value of this type first, so that it survives a cast to it.
     scale_dtype: DTypeLike = "float32"
     _kind = "current"
 
     @staticmethod
-    def _settle(options: _Options) -> tuple[Format, Rule]:
-        rule = _settle_float_scales("Current", options)
+    def _validate(options: _Options) -> tuple[Format, Rule]:
+        rule = _validate_float_scales("Current", options)
         return Format(options["element"], PER_TENSOR, FLOAT32), rule
 
 
 @saving.saved_in("ferrule.recipes")
 @dataclass(frozen=True, repr=False)
 class Blockwise(Recipe):
-    """A float32 scale for each block; edge blocks may be partial. The options are `Current`'s."""
+    """E4M3 or E5M2 codes and a float32 scale for each block. Edge blocks may be partial.
+
+    `block` is rows and columns of up to 65,536 each, or (1, None) for whole rows. That, (1, 128)
+    and (128, 128) are the fastest. `pow2`, `epsilon` and `scale_dtype` are as for `Current`.
+
+    The rule "amax" scales by the block's maximum. "search" takes the best of 128 scales, from that
+    one to twice it. It needs `pow2=False` and a CPU, and a rare block comes out slightly worse.
+    """
 
     element: DTypeLike
-    #: Rows and columns, or (1, None) for whole rows. That, (1, 128) and (128, 128) are the fastest.
     block: tuple[int, int | None] = (1, 128)
     pow2: bool = True
     epsilon: float = 0.0
     scale_dtype: DTypeLike = "float32"
-    #: How the scale is picked: from the block's maximum, or by a search for the least error.
     rule: Literal["amax", "search"] = "amax"
     _kind = "blockwise"
 
     @staticmethod
-    def _settle(options: _Options) -> tuple[Format, Rule]:
+    def _validate(options: _Options) -> tuple[Format, Rule]:
         rows, columns = options["block"] = _checked_block(options["block"])
-        rule = _settle_float_scales("Blockwise", options)
+        rule = _validate_float_scales("Blockwise", options)
         name = options["rule"] = choose("Blockwise: rule", options["rule"], ("amax", "search"))
         if name == "search" and rule.pow2:
             raise Error("Blockwise: rule='search' chooses a scale's significand; pass pow2=False")
@@ -191,16 +209,21 @@ class Blockwise(Recipe):
 @saving.saved_in("ferrule.recipes")
 @dataclass(frozen=True, repr=False)
 class MX(Recipe):
-    """A power-of-two scale for each 32 values: MXFP8, MXFP6 and MXFP4."""
+    """A power-of-two scale for each 32 values: MXFP8, MXFP6 and MXFP4. `rule` chooses it:
+
+    - "up" is the least under which nothing saturates, as in Transformer Engine and torchao's RCEIL.
+    - "floor" follows the exponent of the maximum, as in the OCP specification and torchao's FLOOR.
+    - "threshold" is compressed-tensors' rule, for E4M3, E2M3 and E2M1.
+    - "search" is the better of "up" and half of it. It pays with FP4 and FP6, and hardly with FP8.
+    """
 
     element: DTypeLike
-    #: How the scale is picked.
     rule: Literal["up", "floor", "threshold", "search"] = "up"
     block = (1, 32)
     _kind = "mx"
 
     @staticmethod
-    def _settle(options: _Options) -> tuple[Format, Rule]:
+    def _validate(options: _Options) -> tuple[Format, Rule]:
         element = options["element"] = choose_dtype("MX: element", options["element"], _ELEMENTS)
         rules = ["up", "floor", "threshold", "search"]
         if element in (E5M2, E3M2):
@@ -211,18 +234,21 @@ class MX(Recipe):
 
 @saving.saved_in("ferrule.recipes")
 @dataclass(frozen=True, repr=False)
-class NVFP4(_FromAmax):
-    """E2M1 codes, an E4M3 scale for each block, and the tensor's maximum."""
+class NVFP4(_TensorScaled):
+    """E2M1 codes, an E4M3 scale for each block of (1, 16) or (16, 16), and the tensor's maximum.
 
-    #: (1, 16) or (16, 16).
+    The rule "amax" scales by the block's maximum. "search" also tries eight scales around that one,
+    and keeps the one with the least squared error. Dequantizing overflows if the tensor's maximum
+    is above 7.5e35.
+    """
+
     block: tuple[int, int] = (1, 16)
-    #: How the block's scale is picked.
     rule: Literal["amax", "search"] = "amax"
     element = E2M1
     _kind = "nvfp4"
 
     @staticmethod
-    def _settle(options: _Options) -> tuple[Format, Rule]:
+    def _validate(options: _Options) -> tuple[Format, Rule]:
         block = options["block"] = choose("NVFP4: block", options["block"], ((1, 16), (16, 16)))
         options["rule"] = choose("NVFP4: rule", options["rule"], ("amax", "search"))
         return Format(E2M1, block, E4M3, has_tensor_scale=True), Rule(options["rule"])
@@ -231,20 +257,22 @@ class NVFP4(_FromAmax):
 @saving.saved_in("ferrule.recipes")
 @dataclass(frozen=True, repr=False)
 class Delayed(Recipe):
-    """One float32 scale, from the maxima of earlier tensors. It needs only one pass."""
+    """E4M3 or E5M2 codes and one float32 scale, from the maxima of earlier tensors.
+
+    It needs only one pass, and a state from `init`. The multiplier leaves `margin` powers of two of
+    headroom over the largest of the last `history_len` maxima, or over the newest with
+    `algo="most_recent"`. With `hold_on_zero`, a tensor of zeros leaves the whole state as it is.
+    """
 
     element: DTypeLike
     history_len: int = 1024
-    #: The multiplier leaves this many powers of two of headroom.
     margin: int = 0
-    #: Which maximum counts: the history's largest, or the newest.
     algo: Literal["max", "most_recent"] = "max"
-    #: Whether a tensor of zeros leaves the state as it is.
     hold_on_zero: bool = False
     _kind = "delayed"
 
     @staticmethod
-    def _settle(options: _Options) -> tuple[Format, Rule]:
+    def _validate(options: _Options) -> tuple[Format, Rule]:
         options.update(
             element=choose_dtype("Delayed: element", options["element"], _FP8),
             history_len=choose_integer(
@@ -257,7 +285,11 @@ class Delayed(Recipe):
         return Format(options["element"], PER_TENSOR, FLOAT32), Rule("delayed")
 
     def init(self, count: int | None = None, *, like: Tensor = None) -> DelayedState:
-        """The first state, or a batch of `count`: in NumPy, or where the array `like` is."""
+        """The first state, or a batch of `count`, of which `states[i]` is one.
+
+        Its arrays are where the array `like` is. Otherwise they are NumPy's, and follow the first
+        tensor into its framework. A CUDA graph needs `like`.
+        """
         batch = () if count is None else (choose_integer("init: count", count, 0, 2**31 - 1),)
         multiplier = np.ones((*batch, 1), np.float32)
         history = np.zeros((*batch, self.history_len), np.float32)
@@ -268,7 +300,10 @@ class Delayed(Recipe):
 
     @never_rewritten
     def update(self, state: DelayedState, amax: float | Tensor) -> DelayedState:
-        """The state after a tensor with this maximum. A batch takes one maximum for each state."""
+        """The state after a tensor with this maximum. A batch takes one maximum for each state.
+
+        The multiplier stays as it is if the maximum that `algo` chooses is 0 or Inf.
+        """
         self._check_state(state, "update")
         options = (self._format.element, self.margin, self.algo, self.hold_on_zero)
         return delayed_update.update(options, state, amax)
@@ -299,17 +334,16 @@ pytrees.register(*CLASSES.values())
 def _checked_block(block: object) -> tuple[int, int | None]:
     if isinstance(block, tuple) and block == (1, None):
         return 1, None
-    is_pair = isinstance(block, tuple) and len(block) == 2
-    sizes = [int(size) for size in block if is_integer(size)] if is_pair else []  # type: ignore[attr-defined]
-    if len(sizes) != 2 or not all(0 < size <= _LARGEST_BLOCK for size in sizes):
+    sizes = block if isinstance(block, tuple) else ()
+    if len(sizes) != 2 or not all(is_integer(n) and 0 < n <= _LARGEST_BLOCK for n in sizes):
         raise Error(
-            "Blockwise: block is expected to be two positive sizes, such as (1, 128) or "
-            f"(128, 128), or (1, None), but got {block!r}"
+            f"Blockwise: block is expected to be two positive sizes of at most {_LARGEST_BLOCK}, "
+            f"such as (1, 128) or (128, 128), or (1, None), but got {block!r}"
         )
-    return sizes[0], sizes[1]
+    return int(sizes[0]), int(sizes[1])
 
 
-def _settle_float_scales(name: str, options: _Options) -> Rule:
+def _validate_float_scales(name: str, options: _Options) -> Rule:
     epsilon = options["epsilon"]
     is_number = is_integer(epsilon) or isinstance(epsilon, float | np.floating)
     if not is_number or not 0 <= float(epsilon) <= FLOAT32.max:
@@ -329,7 +363,7 @@ def _settle_float_scales(name: str, options: _Options) -> Rule:
 def _attributes(kind: str, *values: object) -> str:
     """The name under which the attributes of a recipe with these options are kept."""
     options = dict(zip(CLASSES[kind].__match_args__, values, strict=True))
-    format, rule = CLASSES[kind]._settle(options)
+    format, rule = CLASSES[kind]._validate(options)
     return keep((*options.items(), ("_format", format), ("_rule", rule)))
 
 
@@ -347,6 +381,7 @@ def from_saved(saved: Mapping[str, Any]) -> Recipe:
     return recipe
 
 
+#: They have Transformer Engine's rules. The converter has its own defaults for the same names.
 _PRESETS: Final[dict[str, Recipe]] = {
     "fp8": Current(E4M3),
     "fp8-channel": Blockwise(E4M3, (1, None), pow2=False),
@@ -409,7 +444,19 @@ def default_recipe(format: Format) -> Recipe:
 
 
 def from_scaling_mode(mode: int, element: DTypeLike | None = None) -> Recipe:
-    """The recipe with this `JAXX_Scaling_Mode`. The element is E4M3 by default; NVFP4's is E2M1."""
+    """The recipe with this `JAXX_Scaling_Mode`. The element is E4M3 by default; NVFP4's is E2M1.
+
+    These are Transformer Engine's numbers:
+
+        Recipe                     jax_scaling_mode   nvte_scaling_mode
+        Cast                       0                  0
+        Delayed                    1                  0
+        MX in FP8                  2                  1
+        Current                    3                  0
+        NVFP4 1x16, 16x16          4, 5               4
+        Blockwise 1x128, 128x128   None               2, 3
+        Others                     None               100, which means invalid
+    """
     known = {number: found for found, (number, _) in SCALING_MODES.items() if number is not None}
     kind, block = known[choose_integer("from_scaling_mode: mode", mode, 0, len(known) - 1)]
     cls = CLASSES[kind]

@@ -1,4 +1,14 @@
-"""Where a tensor may be cut, so that its shards' codes and scales join into those of the whole."""
+"""Where a tensor may be cut, so that its shards' codes and scales join into those of the whole.
+
+    Storage           Shards may end
+    No blocks         anywhere, but between bytes for FP4
+    Compact scales    between blocks, and a scale for each row needs whole rows
+    Padded scales     between tiles of the padding: for rowwise MX, 128 rows and 128 columns
+    Swizzled scales   every 128 rows, or columns if colwise, and nowhere in the other direction
+
+Where several axes make the rows or the columns, padded, swizzled and `Blockwise`'s scales let only
+the first of them be cut.
+"""
 
 from __future__ import annotations
 

@@ -155,13 +155,13 @@ def scale_shape(
         raise_in_trace(ShapeError, f"scale_shape: sizes are integers of 0 or more, but got {sizes}")
     resolved = recipes.resolve(recipe)
     options = constant((resolved._kind, resolved._options(), layout, scale_layout, flatten_axis))
-    storage, axis, label = _settle_for_shape(len(sizes), *options)
+    storage, axis, label = _checked_options(len(sizes), *options)
     storage.check_blocks("scale_shape: the input", label, sizes, axis)
     return storage.scale_shape(sizes, axis)
 
 
 @trace_constant
-def _settle_for_shape(
+def _checked_options(
     rank: int, kind: str, options: tuple[Any, ...], layout: Any, scale_layout: Any, axis: Any
 ) -> tuple[Storage, int, str]:
     recipe = recipes.CLASSES[kind](*options)

@@ -26,7 +26,10 @@ class Amax(Operation):
 @never_rewritten
 @saving.saved_in("ferrule")
 def amax(x: TensorT) -> TensorT:
-    """The largest magnitude in `x` as float32[1]. It skips NaN, and is 0 if nothing is left."""
+    """The largest magnitude in `x` as float32[1]. It skips NaN, and is 0 if nothing is left.
+
+    For a sharded array it is that of all shards. Asking for its gradient is an error.
+    """
     largest: TensorT = adapter_for(x, "amax: x").untraced(_amax, (), (x,))
     return largest
 

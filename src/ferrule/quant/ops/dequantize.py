@@ -42,6 +42,8 @@ class Dequantize(Operation):
     - "amax": `(s * tensor) * rcp(2688)`
     - "factor": `s * tensor`
     - "divisor": `s / tensor`
+
+    rcp(c) is 1 / c rounded to float32. On a CPU, every NaN in y is the positive quiet one.
     """
 
     storage: Storage
@@ -100,7 +102,7 @@ def dequantize_parts(
 
 
 class _Call:
-    """What the options of a call settle."""
+    """The checked options of a call, and what follows from them. It is cached by the options."""
 
     def __init__(self, spec: QuantizedSpec, dtype: DTypeLike | None, rank: int) -> None:
         spec.check_rank(rank)

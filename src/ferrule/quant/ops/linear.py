@@ -27,14 +27,21 @@ def linear(
 ) -> TensorT:
     """`x @ w.T + bias`, for `x[..., in]` and `w[out, in]`, in the type of `x` or of autocast.
 
-    If `w` is a rowwise `Quantized`, it is multiplied as it is stored, in any framework. Gradients
-    reach `x` and `bias`. With a `recipe`, `x` is quantized too.
+    If `w` is a rowwise `Quantized`, of any recipe and scale layout, it is multiplied as it is
+    stored, in any framework. Gradients reach `x` and `bias`, and the backward pass saves only `w`.
+    With a `recipe`, `x` is quantized too, and its gradient passes straight through. `w` may be
+    sharded by rows or by columns, whose sums are added in float32; a cut inside a block is gathered
+    first. On a CPU, a few rows are fastest if `in` is a multiple of 32 and at least 256.
 
     If `w` is a PyTorch or JAX array, low-precision training is simulated. Each operand of the
     forward product and of the two backward ones is quantized along the axis that the product
     contracts, and dequantized for the framework's matmul. `recipe` is a `recipes.Training`, or one
     recipe for all. The incoming gradient takes `grad_recipe` if there is one, and is rounded
-    stochastically if there is a `seed`.
+    stochastically if there is a `seed`. `Delayed` is refused, as this function keeps no state.
+
+    There, `x` and `w` may differ in type, and the gradient of `w` is then multiplied in float32.
+    Under `torch.autocast` the operands are still quantized from their own values, and only the
+    matmul follows autocast. Under `torch.compile` the backward matmuls follow it too.
     """
     adapter = adapter_for(x, "linear: x")
     y: TensorT
@@ -65,7 +72,11 @@ def grouped_linear(
 
     The rows of `x[rows, in]` are sorted by expert. `sizes` says how many each one has, as an int32
     or int64 array that adds up to `rows`. If `w` is unquantized, each expert trains as a `linear`
-    of its own.
+    of its own. A `Quantized` may be a stack, and an expert with no rows is not read. Sharding may
+    cut each expert's rows or columns; a weight that is sharded by expert is gathered.
+
+    A compiled call cannot read `sizes` if it trains `w` or runs on a GPU. It then multiplies all
+    rows by every expert, and gives NaN for wrong sizes.
     """
     adapter = adapter_for(x, "grouped_linear: x")
     adapter_for(sizes, "grouped_linear: sizes")

@@ -49,6 +49,12 @@ from ferrule.signature.sharding import ShardingRule
 _TUNED_BLOCKS = (PER_ROW, (1, 128), (128, 128))
 
 
+def output_names(storage: Storage) -> tuple[str, str]:
+    """What the signature calls one direction's codes and block scales."""
+    prefix = "colwise_" if storage.colwise else ""
+    return f"{prefix}data", f"{prefix}scale"
+
+
 @dataclass(frozen=True)
 class Quantize(Operation):
     """`(x, [multiplier | amax], [seed]) -> (data, [scale] for each storage, [scale, amax])`.
@@ -80,9 +86,8 @@ class Quantize(Operation):
     @property
     def name(self) -> str:
         format = self.format
-        has_odd_blocks = format.has_blocks and not format.has_byte_scales
-        has_odd_blocks = has_odd_blocks and format.block not in _TUNED_BLOCKS
-        return "quantize_blocks" if has_odd_blocks or self.searches_float_scales else "quantize"
+        is_tuned = not format.has_blocks or format.has_byte_scales or format.block in _TUNED_BLOCKS
+        return "quantize" if is_tuned and not self.searches_float_scales else "quantize_blocks"
 
     @property
     def has_gpu_kernel(self) -> bool:
@@ -104,10 +109,10 @@ class Quantize(Operation):
             if self.hadamard and len(self.storages) == 2:
                 inputs.append("colwise_amax: float32[1]")
         for storage in self.storages:
-            prefix = "colwise_" if storage.colwise else ""
-            outputs.append(f"{prefix}data: {declare_data(storage, batched)}")
+            data, scale = output_names(storage)
+            outputs.append(f"{data}: {declare_data(storage, batched)}")
             if format.has_blocks:
-                outputs.append(f"{prefix}scale: {declare_scales(storage, batched)}")
+                outputs.append(f"{scale}: {declare_scales(storage, batched)}")
         if self.rule.is_delayed:
             outputs += ["scale: float32[1]", "amax: float32[1]"]
         first = self.storages[0]
@@ -175,19 +180,33 @@ def quantize(
 ) -> Quantized | Sequence[Quantized]:
     """Quantizes a float32, bfloat16 or float16 array of any framework to a `Quantized`.
 
-    The axes before `flatten_axis` make the rows of a matrix, and the others its columns. `layout`
-    is the direction of the blocks; "both" returns a rowwise and a colwise result from one pass.
-    `scale_layout` is "compact", "padded" or "swizzled". `state` is for `Delayed`. `amax` replaces
-    the tensor's own maximum in `Current` and `NVFP4`. `out` is an earlier result to overwrite and
-    return. With `seed`, an integer or an array of one, rounding is stochastic. With
-    `hadamard`, the colwise result holds the random Hadamard transform of `x`, and not `x`.
+    `x` has up to 8 axes and may be empty. The axes before `flatten_axis` make the rows of a matrix,
+    and the others its columns; a vector is one row. Rowwise blocks lie along the last axis, and
+    colwise ones along the axis before `flatten_axis`. The `layout` "both" returns a rowwise and a
+    colwise result from one pass. `scale_layout` is "compact", "padded", or for MX and NVFP4
+    "swizzled".
+
+    `state` is for `Delayed`. `amax` replaces the tensor's own maximum in `Current` and `NVFP4`, and
+    larger values saturate. Take it from `ferrule.amax`, as `x.max()` may be negative and
+    `abs(x).max()` NaN. Such a number is refused, but checking an array would wait for the device.
+
+    With `seed`, rounding is stochastic and the scales are unchanged. It is an integer below 2**64,
+    an integer array of one value, or a JAX key, which stands for `jax.random.bits(key)`. JAX takes
+    seeds from 2**32 on only in x64 mode.
+
+    With `hadamard`, the colwise result holds the random Hadamard transform of `x`, and not `x`. It
+    is for MX and 1x16 NVFP4, without `amax`.
+
+    `out` is an earlier result of the same kind, which is returned. Its codes and block scales are
+    overwritten in place, and its one-element arrays are replaced. It is not for JAX or for sharded
+    arrays. Asking for the result's gradient is an error; `fake_quantize` has one.
     """
     options = (recipe, layout, scale_layout, flatten_axis, hadamard)
     adapter = adapter_for(x, "quantize: x")
     results = adapter.untraced(_quantize, options, (x, state, amax, seed, out))
     if out is None:
         return results[0] if len(results) == 1 else (results[0], results[1])
-    for old, new in zip(_each(out), results):  # noqa: B905 (Paddle's tracer takes no `strict`.)
+    for old, new in zip(_as_tuple(out), results):  # noqa: B905 (Paddle's tracer takes no `strict`.)
         old.data, old.scale, old._tensor_scale = new.data, new.scale, new._tensor_scale
     return out
 
@@ -203,7 +222,10 @@ def fake_quantize(
     amax: float | Tensor = None,
     seed: int | Tensor = None,
 ) -> TensorT:
-    """`quantize(x, ...).dequantize()`, through which gradients pass unchanged."""
+    """`quantize(x, ...).dequantize()`, through which gradients pass unchanged.
+
+    It works in every framework, and its options are those of `quantize`, for one direction.
+    """
     adapter = adapter_for(x, "fake_quantize: x")
     options = (recipe, layout, flatten_axis)
     values: TensorT = adapter.untraced(_fake_quantize, options, (x, state, amax, seed))
@@ -258,7 +280,7 @@ def _quantize(
 
     operands, scale = [x], None
     if state is not None or amax is not None or (call.needs_amax and not hadamard):
-        factor, scale, amax = call.whole_tensor(x, state, amax)
+        factor, scale, amax = call.tensor_scaling(x, state, amax)
         operands.append(factor)
     maxima = [amax, amax]
     if call.needs_amax and hadamard:
@@ -283,7 +305,7 @@ def _quantize(
 
 
 class _Call:
-    """What the options of a call settle."""
+    """The checked options of a call, and what follows from them. It is cached by the options."""
 
     def __init__(
         self,
@@ -324,7 +346,7 @@ class _Call:
         #: Whether the kernel takes the input as a matrix, which it is not yet.
         self.flattens = rank != 2 and not (operation.batched and self.specs[0].rank == ANY_RANK)
 
-    def whole_tensor(
+    def tensor_scaling(
         self, x: Tensor, state: DelayedState | None, given: float | Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The kernel's second input, then the tensor's scale and maximum where they are known."""
@@ -385,7 +407,7 @@ class _Call:
         self, adapter: Adapter, shape: Shape, out: object, others: Sequence[Tensor]
     ) -> tuple[Tensor, ...]:
         """The arrays of `out` for the kernel. One-element ones may be shared, so they are new."""
-        given = _each(out)
+        given = _as_tuple(out)
         if len(given) != len(self.specs) or not all(isinstance(q, Quantized) for q in given):
             wanted = "a Quantized" if len(self.specs) == 1 else "a rowwise and a colwise Quantized"
             raise Error(f"quantize: out is expected to be {wanted}, but got {type(out).__name__}")
@@ -393,7 +415,8 @@ class _Call:
         for spec, q in zip(self.specs, given, strict=True):
             if q._spec != spec:
                 raise Error(
-                    f"quantize: out is expected to be {_spelled(spec)}, but is {_spelled(q._spec)}"
+                    f"quantize: out is expected to be {_describe(spec)}, "
+                    f"but is {_describe(q._spec)}"
                 )
             data, scale = q.data, q.scale
             if self.flattens:
@@ -415,11 +438,11 @@ class _Call:
 _prepare = cache_by_options(_Call)
 
 
-def _each(out: object) -> tuple[Any, ...]:
+def _as_tuple(out: object) -> tuple[Any, ...]:
     return tuple(out) if isinstance(out, (tuple, list)) else (out,)
 
 
-def _spelled(spec: QuantizedSpec) -> str:
+def _describe(spec: QuantizedSpec) -> str:
     rank = f", rank {spec.rank}" if spec.rank != ANY_RANK else ""
     tensor_scale = f" and its {spec.tensor_scale_kind}" if spec.tensor_scale_kind else ""
     return (

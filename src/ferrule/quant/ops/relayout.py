@@ -60,7 +60,7 @@ def relayout(
 
 
 class _Call:
-    """What the options of a call settle."""
+    """The checked options of a call, and what follows from them. It is cached by the options."""
 
     def __init__(self, spec: QuantizedSpec, scale_layout: object, rank: int) -> None:
         spec.check_rank(rank)

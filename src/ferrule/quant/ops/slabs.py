@@ -1,4 +1,7 @@
-"""`Matmul` on a GPU: a slab of the weight at a time is expanded for the framework's own matmul."""
+"""`Matmul` on a GPU: a slab of the weight at a time is expanded for the framework's own matmul.
+
+The slabs have the type of x. Paddle differentiates that matmul, so its backward pass keeps them.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""The kernels' compile-time constants. Triton reads their fields and keys its cache on them."""
+"""The kernels' compile-time constants. Triton reads their fields and keys its cache on them.
+
+The sizes of tiles were chosen by reading the generated code, and have not been tuned on a GPU.
+"""
 
 from __future__ import annotations
 

@@ -11,9 +11,7 @@ import triton.language as tl
 from ferrule.core.dtypes import DType
 from ferrule.quant.ops.delayed_update import DelayedUpdate
 from ferrule.quant.triton import launches, scales
-from ferrule.quant.triton.constants import (
-    float_bits,
-)
+from ferrule.quant.triton.constants import float_bits
 from ferrule.quant.triton.elements import as_float, larger
 from ferrule.sources.triton.implementation import TritonImplementation
 

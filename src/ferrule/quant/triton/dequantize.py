@@ -11,11 +11,7 @@ from ferrule.core.dtypes import DType
 from ferrule.quant.ops.dequantize import Dequantize
 from ferrule.quant.ops.operation import usual_rule
 from ferrule.quant.triton import elements, launches, scales, tiles
-from ferrule.quant.triton.constants import (
-    rule_constants,
-    tile_for,
-    tile_storage,
-)
+from ferrule.quant.triton.constants import rule_constants, tile_for, tile_storage
 from ferrule.quant.triton.elements import constant
 from ferrule.sources.triton.implementation import TritonImplementation
 

@@ -128,7 +128,7 @@ def _mix(value: tl.tensor, key: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def random_bits(seed_pointer: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """24 bits for each row-major index of the input."""
+    """24 bits for each row-major index of the input, as native/cpu/runtime/noise.h defines them."""
     seed = tl.load(seed_pointer)
     low = seed.to(tl.uint32)
     high = tl.zeros_like(low)

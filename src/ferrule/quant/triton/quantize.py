@@ -1,4 +1,13 @@
-"""From values to codes and scales."""
+"""From values to codes and scales.
+
+A program reads one tile and writes its codes and scales, padded or swizzled, for one direction or
+both. So the input is read once, except for these float32 scales:
+
+- Blocks of 1x128 take a reading for each direction with a seed, or if the width is no multiple of
+  16, as one pass would not fit the registers.
+- Whole rows, and blocks with a side that is no power of two or with over `MAX_TILE` values, take
+  two readings for each direction.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +20,7 @@ import triton.language as tl
 
 from ferrule.core.dtypes import DType
 from ferrule.quant.formats import WHOLE
-from ferrule.quant.ops.quantize import Quantize
+from ferrule.quant.ops.quantize import Quantize, output_names
 from ferrule.quant.storage import Storage
 from ferrule.quant.triton import elements, hadamard, launches, scales, tiles
 from ferrule.quant.triton.amax import raise_amax
@@ -211,11 +220,6 @@ def finish_scales(
     tl.store(scale + offsets, chosen, used)
 
 
-def _names(storage: Storage) -> tuple[str, str]:
-    prefix = "colwise_" if storage.colwise else ""
-    return f"{prefix}data", f"{prefix}scale"
-
-
 def _over_tiles(
     operation: Quantize, input_type: DType, chosen: Sequence[Storage], tile: Tile, gathered: bool
 ) -> Launch:
@@ -224,7 +228,7 @@ def _over_tiles(
     rows, columns = "m", "n"
     values: dict[str, Any] = dict.fromkeys(("scale", "second_data", "second_scale", "SECOND"))
     for storage, prefix in zip(chosen, ("", "second_"), strict=False):
-        values[f"{prefix}data"], scale = _names(storage)
+        values[f"{prefix}data"], scale = output_names(storage)
         values["SECOND" if prefix else "STORAGE"] = seen = tile_storage(storage, tile)
         if format.has_blocks:
             values[f"{prefix}scale"] = scale
@@ -272,7 +276,7 @@ def implementation(operation: Quantize, types: Mapping[str, DType]) -> TritonImp
 
     steps, zero = [], []
     for storage in storages:
-        data, scale = _names(storage)
+        data, scale = output_names(storage)
         if fitting := tile_around([storage], heavy=heavy):
             steps.append(over_tiles([storage], fitting))
         elif storage.block == (1, WHOLE):

@@ -10,9 +10,7 @@ import triton.language as tl
 from ferrule.core.dtypes import DType
 from ferrule.quant.ops.relayout import Relayout
 from ferrule.quant.triton import launches, tiles
-from ferrule.quant.triton.constants import (
-    tile_storage,
-)
+from ferrule.quant.triton.constants import tile_storage
 from ferrule.sources.triton.implementation import TritonImplementation
 
 

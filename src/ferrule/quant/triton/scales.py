@@ -1,6 +1,7 @@
 """Each recipe's way from an amax to a scale and a multiplier, in Triton.
 
-Every division is `div_rn`: Triton's `/` is approximate.
+Every division is `div_rn`: Triton's `/` is approximate. The search is defined in
+native/cpu/simd/search.h.
 """
 
 from __future__ import annotations

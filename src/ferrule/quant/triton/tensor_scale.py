@@ -10,9 +10,7 @@ import triton.language as tl
 from ferrule.core.dtypes import DType
 from ferrule.quant.ops.tensor_scale import TensorScale
 from ferrule.quant.triton import launches, scales
-from ferrule.quant.triton.constants import (
-    rule_constants,
-)
+from ferrule.quant.triton.constants import rule_constants
 from ferrule.sources.triton.implementation import TritonImplementation
 
 
