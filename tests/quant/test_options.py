@@ -142,6 +142,8 @@ REFUSALS = [
     (lambda: quantize(X, "mxfp8", state=DELAYED.init()), Error, "state= is for Delayed"),
     (lambda: quantize(X, "mxfp8", amax=1.0), Error, "amax= is for Current and NVFP4"),
     (lambda: quantize(X, "fp8", amax=-1.0), Error, "amax is expected to be 0 or more"),
+    (lambda: quantize(X, "nvfp4", amax=np.float32(-1)), Error, "0 or more, but got -1.0"),
+    (lambda: quantize(X, "nvfp4", amax=np.float32("nan")), Error, "0 or more, but got nan"),
     (lambda: quantize(X, "fp8", amax=X[0]), ShapeError, "amax is expected to hold one value"),
     (lambda: quantize(X, "fp8", amax=put(X[0, :1], "torch")), DeviceError, "got a torch array"),
     (lambda: quantize(X, "fp8", seed=-1), Error, "seed is expected to be from 0 to 2**64 - 1"),

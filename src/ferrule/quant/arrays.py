@@ -82,6 +82,8 @@ def as_float32(array: Tensor, what: str) -> Tensor:
 
 def one_float(like: Tensor, value: float | Tensor, what: str) -> Tensor:
     """A magnitude, given as a number or an array, as float32[1] in the framework of `like`."""
+    if isinstance(value, np.floating):  # Such as x.max(), which is checked as any number is.
+        value = float(value)
     if number_kind(value) in (int, float):
         if not value >= 0:
             raise Error(f"{what} is expected to be 0 or more, but got {value}")
