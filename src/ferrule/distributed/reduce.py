@@ -15,7 +15,7 @@ from ferrule.quant.formats import FLOAT_TYPES
 from ferrule.quant.ops.quantize import quantize
 from ferrule.quant.options import choose, choose_dtype
 from ferrule.quant.quantized import Quantized
-from ferrule.quant.recipes import Recipe, label_of, resolve
+from ferrule.quant.recipes import Recipe, label_of, resolve_single
 
 #: The bits of float32's infinity. As integers, magnitudes keep their order, and NaN comes last.
 _INFINITY_BITS = 0x7F800000
@@ -118,7 +118,7 @@ class _Reduction:
         op: str,
         seed: int | Tensor,
     ) -> None:
-        self._ranks, self._recipe = ranks, resolve(recipe)
+        self._ranks, self._recipe = ranks, resolve_single(recipe)
         self._format = self._recipe._format
         if self._recipe._rule.is_delayed:
             raise Error(f"{caller}: Delayed needs a state; use Current or a block recipe")

@@ -26,7 +26,7 @@ from ferrule.nn.layers import Checkpoint, Layer, layers_of
 from ferrule.nn.packed import PackedModule
 from ferrule.quant.options import choose
 from ferrule.quant.recipes import Recipe, label_of
-from ferrule.quant.training import Training, resolve_any, resolve_training, shape_misfit
+from ferrule.quant.training import Training, resolve, resolve_training, shape_misfit
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 #: Training recipes leave these in high precision.
@@ -107,7 +107,7 @@ def convert(
     converted = {}
     for name, module, place, _, _ in taken:
         if isinstance(module, Converted):
-            module.restore()
+            module._restore()
         if trains:
             training.train_in(module, chosen, stochastic)
             converted[name] = chosen._label
@@ -127,7 +127,7 @@ def convert(
 
 
 def _check_recipe(recipe: Recipe | Training | str, mode: str) -> None:
-    found = resolve_any(recipe)
+    found = resolve(recipe)
     if mode == "train":
         return
     if isinstance(found, Training):

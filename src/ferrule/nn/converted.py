@@ -16,7 +16,7 @@ class Converted(nn.Module):
     #: The attributes that the plain module lacks.
     _added: ClassVar[tuple[str, ...]]
 
-    def restore(self) -> None:
+    def _restore(self) -> None:
         """Makes it the plain module again."""
         for name in self._added:
             delattr(self, name)

@@ -101,7 +101,7 @@ def _pack_trained(model: nn.Module) -> None:
                 code=error.code,
             ) from None
         for _, module, *_ in members:
-            module.restore()
+            module._restore()
             fits = all(choices[module][name] == stored for name in forms.weight_names(module))
             if fits and not experts.form_of(module):
                 q = rounding.quantized(module.weight, recipe, None)

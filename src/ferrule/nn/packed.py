@@ -76,7 +76,7 @@ class PackedModule(Converted):
         values = {name: self.packed(name).dequantize(self._dtype) for name in self._slots}
         for key in self.packed_buffers:
             del self._buffers[key]
-        self.restore()
+        self._restore()
         for name, value in values.items():
             self.register_parameter(name, nn.Parameter(value, requires_grad))
 

@@ -133,7 +133,7 @@ def pack_together(
     """They may share a scale, so none changes until all that are not `known` are quantized."""
     weights = [known.get(module) or module.packed_weights() for module in modules]
     for module, own in zip(modules, weights, strict=True):
-        module.restore()
+        module._restore()
         pack(module, own)
 
 

@@ -11,7 +11,7 @@ from ferrule.kernels.adapter import Adapter, Tensor, adapter_for
 from ferrule.quant import arrays
 from ferrule.quant.formats import FLOAT_TYPES
 from ferrule.quant.options import cache_by_options, choose_dtype
-from ferrule.quant.recipes import Recipe, label_of, resolve
+from ferrule.quant.recipes import Recipe, label_of, resolve_single
 from ferrule.quant.spec import QuantizedSpec, make_spec
 from ferrule.signature.binding import Shape
 
@@ -67,7 +67,7 @@ def _spec(
     rank: int,
     given: tuple[str, ...],
 ) -> QuantizedSpec:
-    recipe = resolve(recipe)
+    recipe = resolve_single(recipe)
     if recipe._format.has_tensor_scale:
         if len(given) != 1:
             raise Error(

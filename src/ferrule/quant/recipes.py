@@ -7,6 +7,7 @@ native/cpu/simd/scales.h and `quant.triton.scales`.
 from __future__ import annotations
 
 import functools
+import importlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
@@ -394,8 +395,18 @@ _PRESETS: Final[dict[str, Recipe]] = {
 PRESETS: Final[Mapping[str, Recipe]] = MappingProxyType(_PRESETS)
 
 
-def resolve(recipe: Recipe | str) -> Recipe:
-    """The recipe itself, or the preset of that name."""
+def _moved(name: str) -> Any:
+    """Version 1's pickles look for the public `resolve` here."""
+    if name != "resolve":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module("ferrule.recipes").resolve
+
+
+globals()["__getattr__"] = _moved  # Unseen by mypy, which would accept any name.
+
+
+def resolve_single(recipe: Recipe | str) -> Recipe:
+    """The recipe for one tensor: the given one, or the preset of that name."""
     if isinstance(recipe, Recipe):
         return recipe
     if type(recipe).__name__ == "Training" or (isinstance(recipe, str) and "-training" in recipe):

@@ -153,7 +153,7 @@ def scale_shape(
     sizes = tuple([int(size) if isinstance(size, np.integer) else size for size in shape])
     if any(size is None or isinstance(size, (float, str)) or size < 0 for size in sizes):
         raise_in_trace(ShapeError, f"scale_shape: sizes are integers of 0 or more, but got {sizes}")
-    resolved = recipes.resolve(recipe)
+    resolved = recipes.resolve_single(recipe)
     options = constant((resolved._kind, resolved._options(), layout, scale_layout, flatten_axis))
     storage, axis, label = _checked_options(len(sizes), *options)
     storage.check_blocks("scale_shape: the input", label, sizes, axis)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, Final
+from typing import Any, Final, Literal, TypeAlias, overload
 
 from ferrule.core import saving
 from ferrule.core.errors import Error, either
@@ -22,7 +22,7 @@ from ferrule.quant.recipes import (
     Recipe,
     check_hadamard,
     label_of,
-    resolve,
+    resolve_single,
 )
 from ferrule.quant.storage import storage_of
 
@@ -47,9 +47,9 @@ class Training:
         if not isinstance(hadamard, bool):
             message = f"Training: hadamard is expected to be True or False, but got {hadamard!r}"
             raise_in_trace(Error, message)
-        object.__setattr__(self, "input", resolve(input))
-        object.__setattr__(self, "weight", resolve(weight))
-        object.__setattr__(self, "grad", resolve(grad))
+        object.__setattr__(self, "input", resolve_single(input))
+        object.__setattr__(self, "weight", resolve_single(weight))
+        object.__setattr__(self, "grad", resolve_single(grad))
         object.__setattr__(self, "hadamard", hadamard)
         if hadamard:
             check_hadamard("Training: input", self.input)
@@ -95,6 +95,9 @@ _PRESETS: Final = {
     "mxfp8-training": Training(MX(E4M3), MX(E4M3), MX(E4M3)),
     "nvfp4-training": Training(NVFP4(), NVFP4((16, 16)), NVFP4(), hadamard=True),
 }
+_PresetName: TypeAlias = Literal[
+    "fp8-training", "fp8-delayed-training", "fp8-block-training", "mxfp8-training", "nvfp4-training"
+]
 #: Transformer Engine's recipes, with its defaults.
 TRAINING_PRESETS: Final[Mapping[str, Training]] = MappingProxyType(_PRESETS)
 
@@ -110,7 +113,17 @@ def shape_misfit(recipe: Recipe, colwise: bool, *shape: int) -> str:
     return ""
 
 
-def resolve_any(recipe: Recipe | Training | str) -> Recipe | Training:
+@overload
+def resolve(recipe: Training | _PresetName) -> Training: ...  # type: ignore[overload-overlap]
+
+
+@overload
+def resolve(recipe: Recipe | str) -> Recipe: ...
+
+
+@saving.saved_in("ferrule.recipes")
+def resolve(recipe: Recipe | Training | str) -> Recipe | Training:
+    """The recipe itself, or the preset of that name."""
     if isinstance(recipe, Training):
         return recipe
     if isinstance(recipe, str) and recipe.lower() not in PRESETS:
@@ -118,14 +131,14 @@ def resolve_any(recipe: Recipe | Training | str) -> Recipe | Training:
             presets = either([*PRESETS, *_PRESETS])
             raise_in_trace(Error, f"unknown recipe {recipe!r}; the presets are {presets}")
         return _PRESETS[recipe.lower()]
-    return resolve(recipe)
+    return resolve_single(recipe)
 
 
 def resolve_training(
     recipe: Recipe | Training | str, grad_recipe: Recipe | str | None = None
 ) -> Training:
     """A single recipe serves all three tensors. `grad_recipe` replaces the gradient's."""
-    found = resolve_any(recipe)
+    found = resolve(recipe)
     if isinstance(found, Recipe):
         found = Training(found, found, found)
     if grad_recipe is None:

@@ -16,7 +16,7 @@ from ferrule.quant.ops.operation import run_on_shards
 from ferrule.quant.ops.quantize import fake_quantize
 from ferrule.quant.options import cache_by_options, choose_dtype
 from ferrule.quant.quantized import Quantized
-from ferrule.quant.recipes import Recipe, resolve
+from ferrule.quant.recipes import Recipe, resolve_single
 from ferrule.quant.sharding import Blocks
 from ferrule.quant.spec import ANY_RANK, QuantizedSpec
 from ferrule.signature.sharding import AxisMapping, AxisMappings, Factor, ShardingRule
@@ -38,7 +38,7 @@ def packed_linear(
     stacked = grouped and stacks.is_stack(q._spec, q.data, q.scale, q._tensor_scale)
     output = adapter.autocast_type(x) or x.dtype
     if recipe is not None:
-        if resolve(recipe)._rule.is_delayed:
+        if resolve_single(recipe)._rule.is_delayed:
             raise Error(f"{label}: Delayed needs a state, which {label} does not keep")
         # No narrower type holds every code times its scales.
         x = fake_quantize(arrays.as_float32(x, f"{label}: dtype of x"), recipe)

@@ -30,7 +30,7 @@ from ferrule.quant.ops.operation import (
 from ferrule.quant.ops.tensor_scale import TensorScale
 from ferrule.quant.options import cache_by_options, choose, choose_dtype
 from ferrule.quant.quantized import Quantized
-from ferrule.quant.recipes import Delayed, Recipe, check_hadamard, resolve
+from ferrule.quant.recipes import Delayed, Recipe, check_hadamard, resolve_single
 from ferrule.quant.sharding import Blocks
 from ferrule.quant.spec import ANY_RANK, QuantizedSpec, make_spec
 from ferrule.quant.storage import (
@@ -318,7 +318,7 @@ class _Call:
         dtype: DTypeLike,
         stochastic: bool,
     ) -> None:
-        self._recipe = recipe = resolve(recipe)
+        self._recipe = recipe = resolve_single(recipe)
         self.format = format = recipe._format
         layout = layout_name("quantize", layout)
         self._hadamard = choose("quantize: hadamard", hadamard, (True, False))
