@@ -34,7 +34,9 @@ def cells(runs, name):
         return "", ""
     losses = runs[name][1]
     gaps = losses / runs["bfloat16"][1] - 1
-    gap = f"{gaps.mean():+.1%} ({gaps.min():+.1%} to {gaps.max():+.1%})"
+    gap = f"{gaps.mean():+.1%}"
+    if len(gaps) > 1:
+        gap += f" ({gaps.min():+.1%} to {gaps.max():+.1%})"
     return f"{losses.mean():.4f}", gap if RECIPES[name] else ""
 
 
@@ -59,8 +61,8 @@ def plot(results, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=400, help=f"a multiple of {WINDOW}")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=800, help=f"a multiple of {WINDOW}")
+    parser.add_argument("--seeds", type=int, default=1, help="how many runs to average")
     parser.add_argument("--plot", type=Path, help="an SVG file to write")
     arguments = parser.parse_args()
     sys.path.insert(0, str(EXAMPLE))

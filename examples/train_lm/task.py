@@ -6,7 +6,7 @@ from pydoc_data.topics import topics
 import numpy as np
 
 VOCABULARY, WIDTH, HEADS, LAYERS = 256, 128, 4, 2
-STEPS, BATCH, LENGTH, LEARNING_RATE = 400, 16, 64, 3e-3
+STEPS, BATCH, LENGTH, LEARNING_RATE = 800, 16, 64, 3e-3
 
 _TEXT = np.frombuffer("\n".join(topics.values()).encode(), np.uint8).astype(np.int32)
 _ROWS = _TEXT[: len(_TEXT) // (LENGTH + 1) * (LENGTH + 1)].reshape(-1, LENGTH + 1)
