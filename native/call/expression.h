@@ -32,6 +32,15 @@ struct Expression {
 
   // False for an overflow or a bad division. `size` is that of the axis which a solution is for.
   bool evaluate(const int64_t* sizes, int64_t& result, int64_t size = 0) const {
+    // Most dims are a name alone, and this much can be inlined.
+    const int64_t slot = lone_name();
+    if (slot < 0) return run_steps(sizes, result, size);
+    result = sizes[slot];
+    return true;
+  }
+
+ private:
+  bool run_steps(const int64_t* sizes, int64_t& result, int64_t size) const {
     int64_t stack[2 * kMaxNesting + 4];
     int depth = 0;
     result = 0;
@@ -46,7 +55,6 @@ struct Expression {
     return true;
   }
 
- private:
   static bool apply(Op op, int64_t left, int64_t right, int64_t& result) {
     if (op == Op::kAdd) return !__builtin_add_overflow(left, right, &result);
     if (op == Op::kSubtract) return !__builtin_sub_overflow(left, right, &result);

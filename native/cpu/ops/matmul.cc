@@ -14,13 +14,14 @@ namespace {
 constexpr int64_t kProductRows = 256;
 
 // The most rows for which FewRows is the faster method. It runs at half the speed of full panels,
-// and as fast as they do where x fits one term of integers, unless they multiply bfloat16.
+// and as fast as they do where x fits one term of integers, unless they multiply bfloat16. Those
+// are twice as fast, and win from about three eighths of their width.
 int64_t few_rows(const Product& product) {
   const int64_t width = product.loops.panel_width;
   const bool has_one_term = FewRows::kind_for(product) == FewRows::Kind::kNibbles &&
                             product.y_type != FloatType::kFloat32;
   if (!has_one_term) return std::max<int64_t>(12, width / 4);
-  return ManyRows::works_in_pairs(product) ? width : kProductRows;
+  return ManyRows::works_in_pairs(product) ? width * 3 / 8 : kProductRows;
 }
 
 std::unique_ptr<Method> method_for(const Product& product, bool backward) {
