@@ -120,6 +120,31 @@ def test_checkpointing_repeats_the_scales_of_a_layer_that_ran_twice(reentrant):
     torch.testing.assert_close(steps(twice(repeat), model), steps(twice(plain), plain))
 
 
+def test_checkpointing_with_overlapping_micro_batches_refuses_delayed_scales():
+    model = perceptron(DELAYED)
+
+    def forward(size):
+        x = torch.randn(8, 64) * size
+        return torch.utils.checkpoint.checkpoint(model, x, use_reentrant=False).sum()
+
+    first, second = forward(1), forward(3)
+    first.backward()
+    forward(9)
+    with pytest.raises(ferrule.Error, match="micro-batches overlap"):
+        second.backward()
+
+
+@pytest.mark.parametrize(("recipe", "mode"), [("mxfp8", "train"), ("nvfp4", "qat")])
+def test_a_checkpointed_model_compiles_to_one_graph(recipe, mode):
+    plain, model = perceptron(recipe, mode=mode), perceptron(recipe, mode=mode)
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def run(x):
+        return torch.utils.checkpoint.checkpoint(model, x, use_reentrant=False)
+
+    torch.testing.assert_close(steps(run, model), steps(plain, plain))
+
+
 @pytest.mark.parametrize("preset", [DELAYED, "nvfp4-training"])
 def test_a_model_in_eval_mode_trains_alike(preset):
     training, evaluating = perceptron(preset), perceptron(preset).eval()

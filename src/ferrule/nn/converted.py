@@ -32,8 +32,13 @@ class Converted(nn.Module):
 class Trainable(Converted):
     """It keeps the plain module's parameters, and rounds them in each forward pass."""
 
-    #: The weights' type in the last call. A model may also read a weight and never call its layer.
+    #: The weights' type in the last eager call. A model may read a weight and never call its layer.
     _ran_in: torch.dtype | None
+
+    def _note_call(self, dtype: torch.dtype) -> None:
+        # Dynamo refuses a change of state inside a checkpointed region.
+        if not torch.compiler.is_compiling():
+            self._ran_in = dtype
 
 
 def become(module: nn.Module, kind: type[Converted], *, keeps_forward: bool = False) -> None:

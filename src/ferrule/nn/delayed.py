@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.utils.module_tracker import ModuleTracker
 
+from ferrule.core.errors import Code, Error
 from ferrule.kernels.adapter import adapter_for
 from ferrule.quant.delayed import DelayedState
 from ferrule.quant.recipes import Delayed
@@ -27,6 +28,7 @@ class States:
         like = torch.empty(0, device="cpu")
         self._training = training
         self._last_used: torch.Tensor | None = None
+        self._was_repeated = False
         self._each = [
             recipe.init(count, like=like) if isinstance(recipe, Delayed) else None
             for recipe in training._recipes
@@ -36,13 +38,25 @@ class States:
         """float32[count, 3] for `simulated_linear`. Their gradient updates the states."""
         states = self._on(weight.device)
         values = _joined(states)
-        if not torch.compiler.is_compiling():
+        is_eager = not torch.compiler.is_compiling()
+        if is_eager:
             # Activation checkpointing repeats a call during the backward pass, by when another call
             # of the same layer may have updated the states.
-            if _TRACKER.is_bw and self._last_used is not None:
-                values = self._last_used
-            self._last_used = values
-        return adapter_for(weight).untraced(_updating, (self._training,), (weight, values, states))
+            self._was_repeated = _TRACKER.is_bw and self._last_used is not None
+            self._last_used = values = self._last_used if self._was_repeated else values
+        found = adapter_for(weight).untraced(_updating, (self._training,), (weight, values, states))
+        if is_eager and found.requires_grad:
+            found.register_hook(lambda _: self._check_repetition(values))
+        return found
+
+    def _check_repetition(self, used: torch.Tensor) -> None:
+        last = self._last_used
+        if self._was_repeated and last is not used and not torch.equal(last, used):
+            raise Error(
+                "activation checkpointing repeated a layer with newer delayed scales than its "
+                "forward pass had, as micro-batches overlap; use fp8-training",
+                code=Code.FAILED_PRECONDITION,
+            )
 
     def _on(self, device: torch.device) -> tuple[DelayedState | None, ...]:
         if any(state is not None and state.history.device != device for state in self._each):

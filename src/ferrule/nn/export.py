@@ -59,7 +59,8 @@ def _unlike_training(layers: Sequence[Layer]) -> list[str]:
         # PEFT keeps the original of a module in modules_to_save, and never calls it.
         if not isinstance(module, Trainable) or name.endswith(".original_module"):
             continue
-        any_ran |= module._ran_in is not None
+        # Experts run eagerly even in a compiled model, whose other layers note no calls.
+        any_ran |= module._ran_in is not None and not experts.form_of(module)
         if module._ran_in is None:
             unused.append(name)
         elif module._ran_in != forms.oriented(module, forms.weight_names(module)[0]).dtype:

@@ -51,7 +51,7 @@ class QatLinear(QatModule, nn.Linear):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         delta, weight = self._delta(), self.weight
-        self._ran_in = weight.dtype
+        self._note_call(weight.dtype)
         values = self._quantized(delta).dequantize()
         if delta is not None:
             values = (values - delta).to(weight.dtype)
@@ -86,7 +86,7 @@ class _Experts(QatModule):
         self, name: str, x: torch.Tensor, _: torch.Tensor, sizes: torch.Tensor
     ) -> torch.Tensor:
         stack, products = forms.oriented(self, name), []
-        self._ran_in = stack.dtype
+        self._note_call(stack.dtype)
         for rows, matrix in zip(x.split(sizes.tolist()), stack, strict=True):
             if name in self._recipes and len(rows):
                 values = torch.cat([q.dequantize() for q in self._parts(name, matrix)])

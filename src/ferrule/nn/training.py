@@ -47,10 +47,9 @@ class TrainingModule(Trainable):
         bias: torch.Tensor | None = None,
     ) -> torch.Tensor:
         adapter, recipe, seed, multipliers = adapter_for(x), self._stateless, None, None
-        self._ran_in = weight.dtype
-        # A pass that is first run without gradients, and then repeated, must leave dropout the same
-        # numbers. A model in eval mode can train too, as transformers loads it so.
-        if self._stochastic and (self.training or torch.is_grad_enabled()):
+        self._note_call(weight.dtype)
+        # Also without gradients: a pass that is repeated must leave dropout the same numbers.
+        if self._stochastic:
             seed = torch.randint(2**31, (1,), device=x.device)
         if name in self._states and weight.requires_grad:
             recipe, multipliers = self.recipe, self._states[name].multipliers(weight)

@@ -1,6 +1,6 @@
 """Follows a rule on auto axes, where only the compiler learns how the arrays are sharded.
 
-docs/frameworks.md lists the limits that `custom_partitioning` brings.
+docs/distributed.md lists the limits that `custom_partitioning` brings.
 """
 
 from __future__ import annotations
