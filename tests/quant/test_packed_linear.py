@@ -304,7 +304,7 @@ REFUSALS = [
     (lambda: linear(X, Q, seed=1), Error, "grad_recipe and seed are for an unquantized w"),
     (lambda: linear(X, Q, ferrule.recipes.Delayed("e4m3")), Error, "Delayed needs a state"),
     (lambda: linear(X, W[0]), Error, "an unquantized w needs a recipe"),
-    (lambda: grouped_linear(X, W, SIZES), Error, "expected to be a Quantized, not ndarray"),
+    (lambda: grouped_linear(X, W, SIZES), Error, "an unquantized w needs a recipe"),
     (lambda: grouped_linear(X, Q, SIZES), ShapeError, "expected to be [experts, out, in]"),
     (lambda: grouped_linear(X[None], EXPERTS, SIZES), ShapeError, "[rows, in], but got (1, 7, 64)"),
     (lambda: grouped_linear(X[0], EXPERTS, SIZES), ShapeError, "[rows, in], but got (64,)"),
