@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import need, run_python
+from tests.support import SANITIZED, need, run_python
 
 MAKERS = {
     "numpy": "from numpy import asarray as make",
@@ -94,6 +94,8 @@ def first_call():
 
 
 def fork_during(setup):
+    if SANITIZED:
+        pytest.skip("a child can inherit the lock of the sanitizer's own allocator, held for good")
     return run_python(FORKING.format(setup=setup)).splitlines()[-1]
 
 
