@@ -29,6 +29,11 @@ def need(module):
         return missing(module)
 
 
+def require_forking_beside_threads():
+    if "libasan" in os.environ.get("LD_PRELOAD", ""):
+        pytest.skip("a child can inherit the lock of AddressSanitizer's allocator, held for good")
+
+
 def run_python(source, *, env=None, cwd=ROOT, timeout=300):
     """Runs `source` in a new interpreter, which must exit cleanly, and returns what it printed."""
     done = subprocess.run(

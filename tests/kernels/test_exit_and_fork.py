@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import SANITIZED, need, run_python
+from tests.support import need, require_forking_beside_threads, run_python
 
 MAKERS = {
     "numpy": "from numpy import asarray as make",
@@ -94,8 +94,7 @@ def first_call():
 
 
 def fork_during(setup):
-    if SANITIZED:
-        pytest.skip("a child can inherit the lock of the sanitizer's own allocator, held for good")
+    require_forking_beside_threads()
     return run_python(FORKING.format(setup=setup)).splitlines()[-1]
 
 

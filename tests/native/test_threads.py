@@ -10,7 +10,7 @@ import pytest
 from ferrule.core import cpu
 from tests.native import cases
 from tests.native.backends import HERE, PLAIN_ENVIRONMENT, compile_program
-from tests.support import ROOT, need, run_python
+from tests.support import ROOT, need, require_forking_beside_threads, run_python
 
 PRELUDE = """
 import os, numpy as np, ferrule
@@ -52,6 +52,7 @@ def test_concurrent_callers_get_their_own_results():
 
 
 def test_small_inputs_start_no_thread_and_a_forked_child_starts_its_own():
+    require_forking_beside_threads()
     source = """
 import threading, warnings
 warnings.simplefilter("ignore", DeprecationWarning)
@@ -186,7 +187,7 @@ assert product().any() and not workers()
 
 
 @pytest.mark.parametrize("before", ["", "product()"], ids=["first-in-the-child", "in-both"])
-def test_a_forked_child_does_not_wait_for_its_parents_openmp_threads(before):
+def test_a_forked_child_does_not_wait_for_the_openmp_threads_of_torch(before):
     need("torch")
     source = f"""
 torch.from_numpy(large).exp()
